@@ -1,0 +1,1 @@
+"""The CPU back end: explicitly vectorised kernels, compiled in the process by LLVM."""

@@ -1,0 +1,229 @@
+"""The IR of the two kernels: a program's step, and the sum of squares.
+
+Both take a job: an array of 64-bit words, laid out as `Job` says. Each thread of a team runs `worker`,
+which takes chunks until none is left. Chunks do not depend on the number of threads, so neither do results.
+"""
+
+import enum
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from steepest.backends import table
+from steepest.backends.llvm import arithmetic
+from steepest.backends.llvm.arithmetic import STORAGE
+from steepest.backends.llvm.ir import F64, I32, I64, PTR, VOID, Function, Module, Type, Val, constant
+from steepest.backends.llvm.target import Target
+from steepest.graph import Column, Level, Node, Program
+
+CHUNK = 1 << 16
+_PREFETCH_BYTES = 1024
+LOC = 3
+_NORM_LANES = 32  # enough sums in flight to hide the latency of an addition
+_FLUSH_SUBNORMALS = 0x8040  # MXCSR's FTZ and DAZ bits
+
+
+class Job(enum.IntEnum):
+    NEXT_CHUNK = 0
+    CHUNK_COUNT = enum.auto()
+    ROW_COUNT = enum.auto()
+    ROW_WORDS = enum.auto()
+    ROWS = enum.auto()
+    OWNERS = enum.auto()  # each chunk's row
+    MOVING = enum.auto()  # each row's first column
+    NUMBERS = enum.auto()
+    SHARED = enum.auto()
+    COEFFICIENTS = enum.auto()
+    PARTIALS = enum.auto()  # each chunk's sum of squares
+    EARLIER_PARTIALS = enum.auto()  # how many more, of other jobs, lie before them
+
+
+class _Row(NamedTuple):
+    """Emits reads of one row of the table."""
+
+    f: Function
+    place: Val
+
+    def word(self, type_: Type, word: int) -> Val:
+        start = self.f.binary("mul", self.place, _field(self.f, I64, Job.ROW_WORDS))
+        return self.f.load(type_, self.f.at(_field(self.f, PTR, Job.ROWS), "i64", start), word)
+
+    def address(self, column: int) -> Val:
+        if column == 0:
+            return self.f.load(PTR, _field(self.f, PTR, Job.MOVING), self.place)
+        return self.word(PTR, table.ADDRESSES + column - 1)
+
+    def coefficients(self, program: Program) -> Val:
+        start = self.f.binary("mul", self.place, len(program.coefficients))
+        return self.f.at(_field(self.f, PTR, Job.COEFFICIENTS), "double", start)
+
+
+def _field(f: Function, type_: Type, field: Job) -> Val:
+    return f.load(type_, f.args[0], field)
+
+
+def _module(target: Target) -> Module:
+    bits = 8 * target.vector_bytes
+    return Module(f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"')
+
+
+@contextmanager
+def _each_chunk(f: Function, backwards: bool = False) -> Iterator[tuple[Val, _Row, Val, Val]]:
+    """Loop over the chunks that this thread gets: each one's index, row, first element and length."""
+    with f.repeat() as proceed:
+        chunk = f.emit(I64, f"atomicrmw add {f.at(f.args[0], 'i64', Job.NEXT_CHUNK)}, i64 1 monotonic")
+        chunks = _field(f, I64, Job.CHUNK_COUNT)
+        proceed(f.binary("icmp slt", chunk, chunks))
+        if backwards:
+            chunk = f.binary("sub", f.binary("sub", chunks, 1), chunk)
+        row = _Row(f, f.cast("sext", f.load(I32, _field(f, PTR, Job.OWNERS), chunk), "i64"))
+        start = f.binary("mul", f.binary("sub", chunk, row.word(I64, table.FIRST_CHUNK)), CHUNK)
+        yield chunk, row, start, f.minimum(f.binary("sub", row.word(I64, table.SIZE), start), constant(I64, CHUNK))
+
+
+@contextmanager
+def _flushing_subnormals(f: Function, target: Target) -> Iterator[None]:
+    """On x86 a subnormal operand can cost a hundred cycles, and moments that get no gradient decay into them."""
+    if not target.is_x86:
+        yield
+        return
+    saved, flushing = f.local(I32), f.local(I32)
+    f.external(VOID, "llvm.x86.sse.stmxcsr", saved)
+    f.store(f.binary("or", f.load(I32, saved), _FLUSH_SUBNORMALS), flushing)
+    f.external(VOID, "llvm.x86.sse.ldmxcsr", flushing)
+    yield
+    f.external(VOID, "llvm.x86.sse.ldmxcsr", saved)
+
+
+def _prefetch(f: Function, pointer: Val, index: Val, dtype: torch.dtype, lanes: int) -> None:
+    """The processor's own prefetcher stops at each page's end. A prefetch past the tensor's end cannot fault."""
+    here = f.at(pointer, STORAGE[dtype], index)
+    for line in range(0, lanes * dtype.itemsize if _PREFETCH_BYTES else 0, 64):
+        read, keep, data = (constant(I32, flag) for flag in (0, LOC, 1))
+        f.external(VOID, "llvm.prefetch.p0", f.at(here, "i8", _PREFETCH_BYTES + line), read, keep, data)
+
+
+def norm(dtype: torch.dtype, target: Target) -> str:
+    """`worker` sums each chunk's squares. `serial` then writes the root of all sums so far to `shared[0]`."""
+    module = _module(target)
+    vector = Type("double", _NORM_LANES)
+
+    def add_square(f: Function, total: Val, value: Val) -> None:
+        f.store(f.binary("fadd contract", f.load(value.type, total), f.binary("fmul contract", value, value)), total)
+
+    # Backwards: the last gradients to be read are still in the cache when the step starts with them.
+    with module.function("worker", PTR) as f, _each_chunk(f, backwards=True) as (chunk, row, start, count):
+        source = f.at(row.address(0), STORAGE[dtype], start)
+        totals, rest = f.local(vector), f.local(F64)
+        f.store(constant(vector, 0), totals)
+        f.store(constant(F64, 0), rest)
+        full = f.binary("and", count, -_NORM_LANES)
+        with f.loop(0, full, _NORM_LANES) as index:
+            _prefetch(f, source, index, dtype, _NORM_LANES)
+            add_square(f, totals, arithmetic.load(f, dtype, source, index, vector))
+        with f.loop(full, count) as index:
+            add_square(f, rest, arithmetic.load(f, dtype, source, index, F64))
+        total = f.external(F64, f"llvm.vector.reduce.fadd.{vector.suffix}", f.load(F64, rest), f.load(vector, totals))
+        f.store(total, _field(f, PTR, Job.PARTIALS), chunk)
+
+    with module.function("serial", PTR) as f:
+        total = f.local(F64)
+        f.store(constant(F64, 0), total)
+        first = f.binary("mul", _field(f, I64, Job.EARLIER_PARTIALS), -1)
+        with f.loop(first, _field(f, I64, Job.CHUNK_COUNT)) as chunk:
+            f.store(f.binary("fadd", f.load(F64, total), f.load(F64, _field(f, PTR, Job.PARTIALS), chunk)), total)
+        f.store(f.external(F64, "llvm.sqrt.f64", f.load(F64, total)), _field(f, PTR, Job.SHARED))
+    return str(module)
+
+
+def step(program: Program, target: Target) -> str:
+    """`serial` is the prologue of every row. `worker` then runs the body."""
+    module = _module(target)
+    floats = Type(STORAGE[program.dtype], 2 * target.vector_bytes // program.dtype.itemsize)
+    columns = [column for column in program.columns if column.level > Level.TENSOR]
+    with module.function("serial", PTR) as f, f.loop(0, _field(f, I64, Job.ROW_COUNT)) as index:
+        _prologue(_Row(f, index), program)
+    with module.function("body", PTR, I64, *[PTR] * len(columns)) as f:
+        coefficients, count, *pointers = f.args
+        _body(f, program, floats, coefficients, count, dict(zip(columns, pointers, strict=True)))
+    with module.function("worker", PTR) as f, _flushing_subnormals(f, target), _each_chunk(f) as (_, row, start, count):
+        skip = constant(F64, 0)
+        if program.skip is not None:
+            skip = f.load(F64, row.coefficients(program), program.coefficients[program.skip])
+        with f.when(f.binary("fcmp oeq", skip, 0)):
+            with f.when(f.binary("icmp eq", start, 0)):
+                _store_scalars(row, program)
+            pointers = [f.at(row.address(program.columns.index(c)), STORAGE[c.dtype], start) for c in columns]
+            _chunk(row, program, floats.lanes, count, dict(zip(columns, pointers, strict=True)))
+    return str(module)
+
+
+def _prologue(row: _Row, program: Program) -> None:
+    f = row.f
+    numbers = f.at(_field(f, PTR, Job.NUMBERS), "double", row.word(I64, table.NUMBERS))
+    values: dict[Node, Val] = {}
+    for node in program.prologue:
+        if node.op == "number":
+            values[node] = f.load(F64, numbers, node.detail)
+        elif node.op == "shared":
+            values[node] = f.load(F64, _field(f, PTR, Job.SHARED), node.detail)
+        elif node.op == "load":
+            values[node] = arithmetic.load(
+                f, node.detail.dtype, row.address(program.columns.index(node.detail)), 0, F64
+            )
+        else:
+            values[node] = arithmetic.operate(f, node, [values[arg] for arg in node.args], F64)
+    coefficients = row.coefficients(program)
+    for node, place in program.coefficients.items():
+        f.store(arithmetic.to_coefficient(f, values[node]), coefficients, place)
+
+
+def _store_scalars(row: _Row, program: Program) -> None:
+    for column, node in program.scalar_stores.items():
+        value = row.f.load(F64, row.coefficients(program), program.coefficients[node])
+        arithmetic.store(row.f, column.dtype, row.address(program.columns.index(column)), 0, value)
+
+
+def _chunk(row: _Row, program: Program, lanes: int, count: Val, pointers: dict[Column, Val]) -> None:
+    """Whole vectors in place. The rest goes through the same code, in copies padded with their last element."""
+    f, coefficients = row.f, row.coefficients(program)
+    full = f.binary("and", count, -lanes)
+    f.call(VOID, "body", coefficients, full, *pointers.values())
+    rest = f.binary("sub", count, full)
+    with f.when(f.binary("icmp sgt", rest, 0)):
+        raw = {column: Type(f"i{8 * column.dtype.itemsize}") for column in pointers}
+        copies = {column: f.local(Type(raw[column].scalar, lanes)) for column in pointers}
+        with f.loop(0, lanes) as lane:
+            index = f.minimum(f.binary("add", full, lane), f.binary("sub", count, 1))
+            for column, copy in copies.items():
+                f.store(f.load(raw[column], pointers[column], index), copy, lane)
+        f.call(VOID, "body", coefficients, constant(I64, lanes), *copies.values())
+        with f.loop(0, rest) as lane:
+            for column, copy in copies.items():
+                if column in program.stores:
+                    f.store(f.load(raw[column], copy, lane), pointers[column], f.binary("add", full, lane))
+
+
+def _body(
+    f: Function, program: Program, floats: Type, coefficients: Val, count: Val, pointers: dict[Column, Val]
+) -> None:
+    values: dict[Node, Val] = {}
+    for node in program.body:
+        if node in program.coefficients:
+            value = f.load(F64, coefficients, program.coefficients[node])
+            values[node] = f.splat(arithmetic.from_coefficient(f, node, value, floats.scalar), floats.lanes)
+    with f.loop(0, count, floats.lanes) as index:
+        for column, pointer in pointers.items():
+            _prefetch(f, pointer, index, column.dtype, floats.lanes)
+        for node in program.body:
+            if node in values:
+                continue
+            if node.op == "load":
+                values[node] = arithmetic.load(f, node.detail.dtype, pointers[node.detail], index, floats)
+            else:
+                values[node] = arithmetic.operate(f, node, [values[arg] for arg in node.args], floats)
+        for column, pointer in pointers.items():
+            if column in program.stores:
+                arithmetic.store(f, column.dtype, pointer, index, values[program.stores[column]])

@@ -1,0 +1,82 @@
+"""The torch back end: the step as tensor operations, for whatever the kernels cannot take."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+import torch
+
+from steepest import ops
+from steepest.graph import Value, widest_float
+
+Tensors: TypeAlias = Mapping[str, torch.Tensor]
+Formula: TypeAlias = Callable[[Mapping[str, Value]], tuple[Mapping[str, Value], Value]]
+"""From named values to the new values of some of them, and the condition to keep the old ones (or None)."""
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor as pairs of reals."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def norm(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The L2 norm of all the elements, on the first tensor's device. Float32 squares do not overflow it."""
+    if not tensors:
+        return torch.zeros((), dtype=torch.float64)
+    device = tensors[0].device
+    return _norm(torch.stack([moved(_norm(tensor), device) for tensor in tensors]))
+
+
+def _norm(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = as_real(tensor.coalesce().values() if tensor.is_sparse else tensor)
+    dtype = widest_float(tensor.device)
+    if dtype != torch.float64 and tensor.numel():
+        peak = tensor.detach().abs().amax().to(dtype).clamp(min=1e-30)
+        result: torch.Tensor = peak * ops.sqrt((tensor.to(dtype) / peak).square().sum())
+    elif torch.is_grad_enabled():
+        result = ops.sqrt(tensor.to(dtype).square().sum())  # has a second derivative at 0
+    else:
+        result = torch.linalg.vector_norm(tensor, dtype=dtype)
+    return result
+
+
+def moved(scalar: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`scalar` as a coefficient on `device`. Only a move to the CPU waits."""
+    dtype = widest_float(device)
+    if scalar.device.type == "cpu":
+        return scalar.to(dtype).to(device, non_blocking=True)
+    return scalar.to(device).to(dtype)
+
+
+def evaluate(formula: Formula, elements: Tensors, scalars: Tensors, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """The new tensors, each in the dtype of the one that it replaces. `dtype` is that of the arithmetic."""
+    old = {name: as_real(tensor).to(dtype) for name, tensor in elements.items()}
+    old |= {name: tensor.to(widest_float(tensor.device)) for name, tensor in scalars.items()}
+    new, skip = formula(old)
+    results = {}
+    for name, value in new.items():
+        if not isinstance(value, torch.Tensor) or value.shape != old[name].shape:
+            value = torch.zeros_like(old[name]) + value
+        if skip is not None:
+            value = torch.where(skip, old[name], value)
+        like = elements[name] if name in elements else scalars[name]
+        results[name] = (torch.view_as_complex(value.contiguous()) if like.is_complex() else value).to(like.dtype)
+    return results
+
+
+def run(formula: Formula, elements: Tensors, scalars: Tensors, dtype: torch.dtype) -> None:
+    """`evaluate`, in place."""
+    targets = {**elements, **scalars}
+    if torch.is_grad_enabled():  # the backward pass needs the values that are about to be overwritten
+        elements, scalars = ({name: tensor.clone() for name, tensor in part.items()} for part in (elements, scalars))
+    store(targets, evaluate(formula, elements, scalars, dtype))
+
+
+def store(targets: Tensors, values: Tensors) -> None:
+    # A rule may hand an input on unchanged, as another slot's value: copy it before it is overwritten.
+    inputs = set(map(id, targets.values()))
+    sources = [value.clone() if id(value) in inputs or value._is_view() else value for value in values.values()]
+    if torch.is_grad_enabled():
+        for name, source in zip(values, sources, strict=True):
+            targets[name].copy_(source)
+    else:  # in one call, which Ctrl-C cannot split
+        torch._foreach_copy_([targets[name] for name in values], sources)

@@ -1,0 +1,80 @@
+"""Takes hyperparameters apart: numbers are inputs of a kernel, and the rest, the structure, selects one."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from steepest.graph import Value
+
+T = TypeVar("T")
+_NUMBER = ...  # stands for a number in a structure
+
+
+class _Record(NamedTuple):
+    cls: type
+    fields: tuple[Hashable, ...]
+
+
+@functools.cache
+def names(cls: type) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(cls))
+
+
+@functools.cache
+def flags(cls: type) -> frozenset[str]:
+    """The fields that are switches, whatever a caller passes for them."""
+    return frozenset(field.name for field in dataclasses.fields(cls) if isinstance(field.default, bool))
+
+
+def of(record: Any) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in names(type(record))}
+
+
+def unchecked(cls: type[T], values: Mapping[str, Any]) -> T:
+    """A dataclass built without its checks, which a traced value cannot take and a step has no time for."""
+    record = object.__new__(cls)
+    for name in names(cls):
+        object.__setattr__(record, name, bool(values[name]) if name in flags(cls) else values[name])
+    return record
+
+
+def plain(value: Any) -> Any:
+    """NumPy's scalars as Python's, and any sequence as a tuple."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    return tuple(map(plain, value)) if isinstance(value, Sequence) and not isinstance(value, str) else value
+
+
+def split(value: Any, numbers: list[Value]) -> Hashable:
+    """The structure of `value`. Its numbers are appended to `numbers`."""
+    cls = type(value)
+    if cls is float or cls is int:
+        numbers.append(value)
+        return _NUMBER
+    if cls is bool or cls is str or value is None:
+        return value  # type: ignore[no-any-return]
+    if cls is tuple:
+        return tuple([split(entry, numbers) for entry in value])
+    if dataclasses.is_dataclass(cls):
+        return _Record(cls, tuple([split(getattr(value, name), numbers) for name in names(cls)]))
+    if isinstance(value, torch.Tensor):
+        if value.numel() != 1:
+            raise ValueError(f"a hyperparameter must be one number, got a tensor of shape {tuple(value.shape)}")
+        numbers.append(value)
+        return _NUMBER
+    simpler = plain(value)
+    return value if simpler is value else split(simpler, numbers)  # type: ignore[no-any-return]
+
+
+def join(structure: Hashable, number: Callable[[], Value]) -> Any:
+    """The reverse of `split`, calling `number` for each number in turn."""
+    if isinstance(structure, _Record):
+        values = [join(field, number) for field in structure.fields]
+        return unchecked(structure.cls, dict(zip(names(structure.cls), values, strict=True)))
+    if type(structure) is tuple:
+        return tuple(join(entry, number) for entry in structure)
+    return number() if structure is _NUMBER else structure

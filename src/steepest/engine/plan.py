@@ -1,0 +1,155 @@
+"""A step over many tensors, prepared once and run for as long as they stay where they are."""
+
+import functools
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+
+from steepest.backends import torch as torch_backend
+from steepest.backends.table import Batch, Launcher, Row
+from steepest.engine import eager, routing
+from steepest.engine.pipeline import GRAD, Settings, Signals, trace
+from steepest.engine.routing import Item, Route
+from steepest.graph import Column, Level, Program, Value
+
+_address = torch.Tensor.data_ptr
+
+
+def _size(tensor: torch.Tensor) -> int:
+    return tensor.numel() * (1 + tensor.is_complex())
+
+
+class _Fused:
+    """The items that one launcher serves."""
+
+    def __init__(self, launcher: Launcher, indices: list[int]) -> None:
+        self.launcher, self.indices = launcher, indices
+        self.addresses: list[int] = []
+
+    def point_at(self, grads: Sequence[torch.Tensor]) -> None:
+        addresses = list(map(_address, map(grads.__getitem__, self.indices)))
+        if addresses != self.addresses:
+            if self.addresses and addresses.count(0) != self.addresses.count(0):
+                raise RuntimeError("the memory of a gradient has been freed")
+            self.launcher.set_addresses(addresses)
+            self.addresses = addresses
+
+
+class Plan:
+    """Holds the addresses of parameters and state. It is the caller's job to drop it when one of them changes.
+
+    It keeps no gradient. Those given to `run` must have the shapes, strides and dtypes of those it was made for.
+    """
+
+    def __init__(
+        self,
+        items: Sequence[Item],
+        grads: Sequence[torch.Tensor],
+        routes: Sequence[Route],
+        settings: Sequence[Settings],
+        differentiable: bool = False,
+    ) -> None:
+        self.items, self.routes, self._differentiable = items, routes, differentiable
+        starts = list(itertools.accumulate((len(group.numbers) for group in settings), initial=0))
+        programs = [functools.cache(functools.partial(trace, group.structure)) for group in settings]
+        sorted_: dict[tuple[str, torch.device], dict[Program, list[int]]] = defaultdict(lambda: defaultdict(list))
+        self._loose: list[int] = []
+        self._written: list[torch.Tensor] = []
+        for index, (item, grad, route) in enumerate(zip(items, grads, routes, strict=True)):
+            routing.check_writable(item)
+            tensors = (item.param, *item.state.values())
+            # Traced for the torch back end too, so that a faulty rule fails alike everywhere, and before any write.
+            program = programs[item.group]((grad.dtype, *map(operator.attrgetter("dtype"), tensors)))
+            if route.backend == "torch":
+                self._loose.append(index)
+            else:
+                sorted_[route.backend, item.param.device][program].append(index)
+                self._written += tensors
+
+        def row(item: Item) -> Row:
+            return Row(
+                _size(item.param), starts[item.group], [_address(item.param), *map(_address, item.state.values())]
+            )
+
+        self._fused: list[_Fused] = []
+        for (backend, device), by_program in sorted_.items():
+            batches = [Batch(program, [row(items[i]) for i in indices]) for program, indices in by_program.items()]
+            shared = torch.zeros(len(Signals._fields), dtype=torch.float64, device=device)
+            launcher = routing.launcher_class(backend)(batches, starts[-1], shared)
+            self._fused.append(_Fused(launcher, list(itertools.chain(*by_program.values()))))
+        self._alone = len(self._fused) == 1 and not self._loose
+        self._signals = Signals()
+        self.adopt(settings)
+
+    def adopt(self, settings: Sequence[Settings]) -> None:
+        """Take new numbers. The structures must be those that the plan was made for."""
+        self.settings = settings
+        self.gate = settings[0].pipeline.gate
+        numbers = [number for group in settings for number in group.numbers]
+        for part in self._fused:
+            part.launcher.set_numbers(numbers)
+
+    def run(self, grads: Sequence[torch.Tensor], loss_scale: Value = 1.0, found_inf: Value = 0.0) -> None:
+        for part in self._fused:
+            part.point_at(grads)
+            if self.gate.needs_norm:
+                part.launcher.measure()
+        if self.gate.loss_scaled or not self._alone:
+            with torch.set_grad_enabled(self._differentiable):
+                self._share(grads, loss_scale, found_inf)
+                for index in self._loose:
+                    item = self.items[index]
+                    eager.step_(self.settings[item.group], item, grads[index], self._signals)
+        torch.autograd.graph.increment_version(self._written)
+        for part in self._fused:
+            part.launcher.run()
+
+    def _share(self, grads: Sequence[torch.Tensor], loss_scale: Value, found_inf: Value) -> None:
+        """Give every launcher the norm over all of them, and the loss scaler's findings."""
+        norm: Value = 0.0
+        if self.gate.needs_norm and not self._alone:
+            parts = [part.launcher.shared[0] for part in self._fused]
+            norm = torch_backend.norm(parts + [grads[index] for index in self._loose])
+        self._signals = Signals(norm, loss_scale, found_inf)
+        for part in self._fused:
+            shared = part.launcher.shared
+            for index, value in enumerate(self._signals):
+                if isinstance(value, torch.Tensor):
+                    shared[index].copy_(value.reshape(()), non_blocking=not shared.is_cpu)
+                elif index and self.gate.loss_scaled:
+                    shared[index].fill_(value)
+
+    def signals(self) -> Signals:
+        """Those of the last run, as tensors of their own."""
+        if self._fused:
+            return Signals(*self._fused[0].launcher.shared.clone())
+        device = self.items[0].param.device if self.items else torch.device("cpu")
+        return eager.signals_on(device, self._signals)
+
+
+@functools.cache
+def _reader(dtype: torch.dtype) -> Program:
+    """A program that only names a tensor, for a launcher that is asked for its norm and nothing else."""
+    return Program((Column(GRAD, dtype, Level.ELEMENT),), {}, None, torch.float32)
+
+
+def norm(tensors: Sequence[torch.Tensor], backend: str) -> torch.Tensor:
+    """The L2 norm of all the elements of `tensors`, on the kernels where they can read them."""
+    parts = []
+    sorted_ = defaultdict(list)
+    for tensor in tensors:
+        route = routing.route(Item("a parameter", 0, tensor, {}), tensor, backend)
+        if route.backend == "torch":
+            parts.append(tensor)
+        else:
+            sorted_[route.backend, tensor.device, tensor.dtype.to_real()].append(tensor)
+    for (name, device, dtype), alike in sorted_.items():
+        batch = Batch(_reader(dtype), [Row(_size(tensor), 0, ()) for tensor in alike])
+        launcher = routing.launcher_class(name)([batch], 0, torch.zeros(1, dtype=torch.float64, device=device))
+        launcher.set_addresses(list(map(_address, alike)))
+        launcher.measure()
+        parts.append(launcher.shared)
+    return torch_backend.norm(parts)

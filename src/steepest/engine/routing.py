@@ -1,0 +1,118 @@
+"""Checks a parameter's tensors, and decides which back end can serve them."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from steepest.backends.table import Launcher
+from steepest.engine import layout
+from steepest.rules import Rule
+
+BACKENDS = ("auto", "llvm", "torch")
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class Item(NamedTuple):
+    """One parameter's part in a step."""
+
+    name: str
+    group: int
+    param: torch.Tensor
+    state: Mapping[str, torch.Tensor]  # in the order of its pipeline's entries
+
+
+class Route(NamedTuple):
+    backend: str
+    reason: str = ""  # why it is not fused
+    expected: bool = True  # False: the user should be told
+
+
+DIFFERENTIABLE = Route("torch", "differentiable=True was asked for")
+
+
+def check_backend(backend: str, device: torch.device) -> None:
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
+    if backend == "llvm" and device.type != "cpu":
+        raise ValueError(f"backend='llvm' runs on the CPU, but a parameter is on {device}: use backend='auto'")
+
+
+def check(name: str, param: torch.Tensor, grad: torch.Tensor, rule: Rule) -> None:
+    """Raise unless `param` can be stepped with `grad`."""
+    for role, tensor in (("", param), ("the gradient of ", grad)):
+        if tensor.dtype.to_real() not in _FLOATS:
+            raise TypeError(f"{role}{name} is {tensor.dtype}; it must be a float of 16, 32 or 64 bits, or complex")
+    if param.layout is not torch.strided:
+        raise RuntimeError(f"{name} has the layout {param.layout}; a parameter must be dense")
+    if grad.layout is not torch.strided and not (grad.is_sparse and rule._takes_sparse()):
+        raise RuntimeError(
+            f"{type(rule).__name__} does not support the sparse gradient ({grad.layout}) of {name}: "
+            "use a dense one, or SGD or Adagrad, which take torch.sparse_coo"
+        )
+    layout.check_pair(name, param, "gradient", grad)
+
+
+def check_writable(item: Item) -> None:
+    for tensor in (item.param, *item.state.values()):
+        if layout.is_expanded(tensor):
+            raise ValueError(f"{item.name} or its state is an expanded view, whose elements share memory: clone it")
+
+
+def launcher_class(backend: str) -> type[Launcher]:
+    from steepest.backends.llvm.launcher import Launcher  # importing LLVM can wait for the first step
+
+    return Launcher
+
+
+def route(item: Item, grad: torch.Tensor, backend: str) -> Route:
+    """The back end for one item, taken by itself."""
+    param = item.param
+    check_backend(backend, param.device)
+    if backend == "torch":
+        return Route("torch", "backend='torch' was asked for")
+    if grad.is_sparse:
+        return Route("torch", "the gradient is sparse")
+    tensors = (param, grad, *item.state.values())
+    if not all(map(layout.is_plain, tensors)):
+        return Route("torch", "a tensor is not plain memory (a subclass, meta or lazily conjugated)", param.is_meta)
+    if not param.is_cpu:
+        return Route("torch", f"there is no kernel for {param.device.type}", expected=False)
+    if not layout.is_dense(param):
+        return Route("torch", "the parameter is a view with gaps", expected=False)
+    if not all(layout.same_order(param, tensor) for tensor in tensors if tensor.ndim):
+        return Route("torch", "the gradient or state has other strides than the parameter", expected=False)
+    if not all(map(layout.is_backed, tensors)):
+        raise RuntimeError(f"the memory of {item.name}, its gradient or its state has been freed")
+    if torch.float16 in (param.dtype.to_real(), grad.dtype.to_real()):
+        from steepest.backends.llvm.target import host
+
+        if not host().converts_float16:
+            return Route("torch", "this CPU has no float16 conversions", expected=False)
+    return Route("llvm")
+
+
+def route_all(items: Sequence[Item], grads: Sequence[torch.Tensor], backend: str) -> list[Route]:
+    """Each item's back end. Those that share memory are stepped one after the other, as torch would."""
+    routes = [route(item, grad, backend) for item, grad in zip(items, grads, strict=True)]
+    written = defaultdict(list)
+    for index, item in enumerate(items):
+        if routes[index].backend != "torch":
+            written[item.param.device] += [(tensor, index) for tensor in (item.param, *item.state.values())]
+    for tensors in written.values():
+        for first, second in layout.overlaps(tensors):
+            if first == second:
+                raise ValueError(f"{items[first].name} and its slots must each have their own memory: clone them")
+            routes[first] = routes[second] = Route("torch", "it shares memory with another parameter", expected=False)
+    return routes
+
+
+def surprises(items: Sequence[Item], routes: Sequence[Route], told: set[str]) -> list[str]:
+    """A message for each reason for a slow step that is not yet in `told`, to which it is added."""
+    messages = []
+    for item, (_, reason, expected) in zip(items, routes, strict=True):
+        if not expected and reason not in told:
+            told.add(reason)
+            messages.append(f"steepest steps {item.name} with slow, unfused operations, because {reason}")
+    return messages

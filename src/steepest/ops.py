@@ -1,0 +1,141 @@
+"""The functions that a rule may use beside Python's operators. Each takes tensors, traced values and numbers."""
+
+import builtins
+from collections.abc import Callable
+
+import torch
+
+from steepest import graph as _graph
+from steepest.graph import Value
+
+__all__ = [
+    "Value",
+    "abs",
+    "atan2",
+    "clamp",
+    "exp",
+    "lerp",
+    "log",
+    "maximum",
+    "minimum",
+    "pow",
+    "rsqrt",
+    "sign",
+    "sqrt",
+    "tanh",
+    "where",
+]
+
+
+def _traced(*values: Value) -> bool:
+    return any(isinstance(value, _graph.Node) for value in values)
+
+
+def _tensors(*values: Value, beside: Value = None) -> list[torch.Tensor]:
+    """`values` in one dtype, on one device. As in a kernel, scalars are float64 until they meet elements."""
+    given = [value for value in (*values, beside) if isinstance(value, torch.Tensor)]
+    device = next((tensor.device for tensor in given if tensor.device.type != "cpu"), torch.device("cpu"))
+    elements = (tensor.dtype for tensor in given if tensor.ndim and tensor.is_floating_point())
+    dtype = next(elements, _graph.widest_float(device))
+    return [
+        value.to(device, dtype, non_blocking=True)
+        if isinstance(value, torch.Tensor)
+        else torch.full((), value, dtype=dtype, device=device)
+        for value in values
+    ]
+
+
+def _call(op: str, on_tensors: Callable[..., torch.Tensor], *values: Value) -> Value:
+    return _graph.apply(op, *values) if _traced(*values) else on_tensors(*_tensors(*values))
+
+
+def _sqrt(x: torch.Tensor) -> torch.Tensor:
+    if not torch.is_grad_enabled():
+        return x.sqrt()
+    zero = x == 0
+    return x.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+
+
+def sqrt(x: Value) -> Value:
+    """The square root. Its derivative at 0 is taken as 0, so a zero gradient does not poison a meta-gradient."""
+    return _call("sqrt", _sqrt, x)
+
+
+def rsqrt(x: Value) -> Value:
+    """1 / sqrt(x)."""
+    return 1 / sqrt(x)
+
+
+def abs(x: Value) -> Value:
+    """The absolute value."""
+    return builtins.abs(x)
+
+
+def sign(x: Value) -> Value:
+    """-1, 0 or 1. Like `torch.sign`, it gives 0 for NaN."""
+    return (x > 0) - (x < 0) if _traced(x) else torch.sign(*_tensors(x))
+
+
+def exp(x: Value) -> Value:
+    """e to the power of `x`."""
+    return _call("exp", torch.exp, x)
+
+
+def log(x: Value) -> Value:
+    """The natural logarithm."""
+    return _call("log", torch.log, x)
+
+
+def tanh(x: Value) -> Value:
+    """The hyperbolic tangent."""
+    return _call("tanh", torch.tanh, x)
+
+
+def _atan2(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    if not torch.is_grad_enabled():
+        return torch.atan2(y, x)
+    origin = (y == 0) & (x == 0)
+    return torch.where(origin, torch.atan2(y, x).detach(), torch.atan2(y, torch.where(origin, 1, x)))
+
+
+def atan2(y: Value, x: Value) -> Value:
+    """The angle of the point (x, y). Its derivative at the origin is taken as 0."""
+    return _call("atan2", _atan2, y, x)
+
+
+def pow(base: Value, exponent: Value) -> Value:
+    """The same as `base ** exponent`."""
+    return base**exponent
+
+
+def minimum(a: Value, b: Value) -> Value:
+    """The smaller of the two; NaN if either is."""
+    return where((a < b) | (a != a), a, b) if _traced(a, b) else torch.minimum(*_tensors(a, b))
+
+
+def maximum(a: Value, b: Value) -> Value:
+    """The larger of the two; NaN if either is."""
+    return where((a > b) | (a != a), a, b) if _traced(a, b) else torch.maximum(*_tensors(a, b))
+
+
+def clamp(x: Value, min: Value = None, max: Value = None) -> Value:
+    """`x`, kept between the bounds that are given."""
+    x = x if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)
+
+
+def lerp(start: Value, end: Value, weight: Value) -> Value:
+    """start + weight * (end - start), exact at both ends."""
+    if not _traced(start, end, weight):
+        return torch.lerp(*_tensors(start, end, weight))
+    near_start = weight < 0.5
+    return where(near_start, start, end) + where(near_start, weight, weight - 1) * (end - start)
+
+
+def where(condition: Value, a: Value, b: Value) -> Value:
+    """`a` where `condition` holds, else `b`. Both are computed, and both must be finite for a finite derivative."""
+    if isinstance(condition, bool):
+        return a if condition else b
+    if _traced(condition, a, b):
+        return _graph.apply("where", condition, a, b)
+    return torch.where(condition, *_tensors(a, b, beside=condition))

@@ -1,0 +1,1 @@
+"""The `torch.optim.Optimizer` classes: groups, state, checkpoints and mixed precision."""

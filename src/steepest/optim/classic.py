@@ -1,0 +1,318 @@
+"""torch's optimizers. Each class gives its rule the signature of torch's class."""
+
+from typing import Any, TypeAlias
+
+from torch import Tensor
+from typing_extensions import Unpack
+
+from steepest import rules
+from steepest.engine import state
+from steepest.engine.pipeline import EMA, Gate
+from steepest.optim.optimizer import Optimizer, Params
+from steepest.optim.options import Options, pipeline_of
+from steepest.optim.stepper import named_params
+
+Betas: TypeAlias = tuple[float | Tensor, float | Tensor]
+
+
+class SGD(Optimizer):
+    """Gradient descent with momentum, as `torch.optim.SGD`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        rule = rules.SGD(lr, momentum, dampening, weight_decay, nesterov, maximize)
+        super().__init__(params, rule, foreach=foreach, differentiable=differentiable, fused=fused, **options)
+
+
+class Adagrad(Optimizer):
+    """Adagrad, as `torch.optim.Adagrad`. `eps_root` is added under the square root."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        eps_root: float = 0.0,
+        **options: Unpack[Options],
+    ) -> None:
+        rule = rules.Adagrad(lr, lr_decay, weight_decay, initial_accumulator_value, eps, maximize, eps_root)
+        super().__init__(params, rule, foreach=foreach, differentiable=differentiable, fused=fused, **options)
+
+    def share_memory(self) -> None:
+        """Make the state now, in shared memory, for processes that step the same parameters."""
+        for param, entries in self._unborn().values():
+            self.state[param].update(entries)
+        for entries in self.state.values():
+            for tensor in entries.values():
+                tensor.share_memory_()
+
+    def state_dict(self) -> dict[str, Any]:
+        """With first values for parameters that have not been stepped: torch's class expects state for all."""
+        state_dict = super().state_dict()
+        for index, (_, entries) in self._unborn().items():
+            state_dict["state"][index] = {key: value for key, value in entries.items() if key != EMA}
+        return state_dict
+
+    def _unborn(self) -> dict[int, tuple[Tensor, dict[str, Tensor]]]:
+        pipelines = [pipeline_of(rules.Adagrad, group, Gate()) for group in self.param_groups]
+        return {
+            index: (param, state.complete(param, {}, pipelines[group]))
+            for index, (_, group, param) in enumerate(named_params(self.param_groups))
+            if not self.state.get(param)
+        }
+
+
+class Adadelta(Optimizer):
+    """Adadelta, as `torch.optim.Adadelta`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        capturable: bool = False,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        rule = rules.Adadelta(lr, rho, eps, weight_decay, maximize)
+        super().__init__(
+            params, rule, foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused, **options
+        )
+
+
+class Adam(Optimizer):
+    """Adam, as `torch.optim.Adam`.
+
+    `bias_correction=False` gives the Adam of the original BERT. `eps_root` is added under the square root.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        bias_correction: bool = True,
+        eps_root: float = 0.0,
+        **options: Unpack[Options],
+    ) -> None:
+        rule = rules.Adam(
+            lr, betas, eps, weight_decay, amsgrad, maximize, decoupled_weight_decay, bias_correction, eps_root
+        )
+        super().__init__(
+            params, rule, foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused, **options
+        )
+
+
+class AdamW(Optimizer):
+    """Adam with decoupled weight decay, as `torch.optim.AdamW`. `bias_correction` and `eps_root` are as in `Adam`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        bias_correction: bool = True,
+        eps_root: float = 0.0,
+        **options: Unpack[Options],
+    ) -> None:
+        rule = rules.AdamW(
+            lr, betas, eps, weight_decay, amsgrad, maximize, bias_correction=bias_correction, eps_root=eps_root
+        )
+        super().__init__(
+            params, rule, foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused, **options
+        )
+
+
+class Adamax(Optimizer):
+    """Adam with the infinity norm, as `torch.optim.Adamax`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 2e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        rule = rules.Adamax(lr, betas, eps, weight_decay, maximize)
+        super().__init__(
+            params, rule, foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused, **options
+        )
+
+
+class NAdam(Optimizer):
+    """Adam with Nesterov momentum, as `torch.optim.NAdam`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 2e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum_decay: float = 4e-3,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        rule = rules.NAdam(lr, betas, eps, weight_decay, momentum_decay, decoupled_weight_decay, maximize)
+        super().__init__(
+            params, rule, foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused, **options
+        )
+
+
+class RAdam(Optimizer):
+    """Rectified Adam, as `torch.optim.RAdam`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        rule = rules.RAdam(lr, betas, eps, weight_decay, decoupled_weight_decay, maximize)
+        super().__init__(
+            params, rule, foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused, **options
+        )
+
+
+class RMSprop(Optimizer):
+    """RMSprop, as `torch.optim.RMSprop`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        *,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        rule = rules.RMSprop(lr, alpha, eps, weight_decay, momentum, centered, maximize)
+        super().__init__(
+            params, rule, foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused, **options
+        )
+
+
+class Rprop(Optimizer):
+    """Resilient backpropagation, as `torch.optim.Rprop`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-2,
+        etas: tuple[float, float] = (0.5, 1.2),
+        step_sizes: tuple[float, float] = (1e-6, 50),
+        *,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        rule = rules.Rprop(lr, etas, step_sizes, maximize)
+        super().__init__(
+            params, rule, foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused, **options
+        )
+
+
+class ASGD(Optimizer):
+    """Averaged SGD, as `torch.optim.ASGD`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-2,
+        lambd: float = 1e-4,
+        alpha: float = 0.75,
+        t0: float = 1e6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        *,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        rule = rules.ASGD(lr, lambd, alpha, t0, weight_decay, maximize)
+        super().__init__(
+            params, rule, foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused, **options
+        )

@@ -1,0 +1,47 @@
+"""The text of `Optimizer.explain`."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from steepest.engine import routing
+from steepest.engine.routing import Item
+from steepest.optim.options import Group
+from steepest.optim.stepper import Stepper, named_params
+
+_NAMES_SHOWN = 3
+
+
+def explain(title: str, stepper: Stepper, groups: Sequence[Group], states: Mapping[Any, Any]) -> str:
+    """Parameters are shown as the last step served them; those it left out, as the next one would."""
+    plan = stepper.plan
+    routes = {item.param: route for item, route in zip(plan.items, plan.routes, strict=True)} if plan else {}
+    served = defaultdict(list)
+    for name, index, param in named_params(groups):
+        if param in routes:
+            route = routes[param]
+        elif groups[index]["differentiable"]:
+            route = routing.DIFFERENTIABLE
+        else:
+            route = routing.route(
+                Item(name, index, param, {}), param if param.grad is None else param.grad, stepper.backend
+            )
+        served[route, param.device, param.dtype].append((name, param))
+
+    lines = [title]
+    total = 0
+    for (route, device, dtype), named in served.items():
+        size = sum(param.numel() for _, param in named)
+        total += size
+        how = f"not fused, because {route.reason}" if route.reason else "fused"
+        kind = f"{str(dtype).removeprefix('torch.')} on {device}"
+        lines.append(f"  {route.backend}: {len(named):,} tensors, {size:,} parameters, {kind}, {how}")
+        if route.reason:
+            more = f" and {len(named) - _NAMES_SHOWN} more" if len(named) > _NAMES_SHOWN else ""
+            lines.append(f"    {', '.join(name for name, _ in named[:_NAMES_SHOWN])}{more}")
+    entries = (value for _, _, param in named_params(groups) for value in states.get(param, {}).values())
+    nbytes = sum(value.numel() * value.itemsize for value in entries if isinstance(value, torch.Tensor))
+    lines.append(f"  state: {nbytes:,} bytes, {nbytes / max(total, 1):.2f} a parameter")
+    return "\n".join(lines)

@@ -1,0 +1,196 @@
+"""The optimizer class: any rule, with every option."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias, TypeVar, overload
+
+import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from typing_extensions import Unpack
+
+from steepest.backends import torch as torch_backend
+from steepest.engine import fields, plan, routing
+from steepest.engine.pipeline import EMA
+from steepest.graph import Value
+from steepest.optim import checkpoint, explain, options, rates
+from steepest.optim.options import Group, Options
+from steepest.optim.stepper import Stepper, StepReport, named_params
+from steepest.rules import Rule
+
+Params: TypeAlias = (
+    torch.nn.Module | Iterable[torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | Iterable[dict[str, Any]]
+)
+Loss = TypeVar("Loss")
+Step = TypeVar("Step", bound=Callable[..., Any])
+
+
+def _hooked_on_demand(step: Step) -> Step:
+    """torch's wrapper for hooks and the profiler costs as much as a small step, so use it only when they are on."""
+    hooked = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def wrapper(self: "Optimizer", *args: Any, **kwargs: Any) -> Any:
+        # A subclass's own step has been wrapped by torch, which has run the hooks already.
+        watched = type(self).step is wrapper and (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch.autograd._profiler_enabled()
+        )
+        return (hooked if watched else step)(self, *args, **kwargs)
+
+    wrapper.hooked = True  # type: ignore[attr-defined]
+    return wrapper  # type: ignore[return-value]
+
+
+# Under torch.compile the step stays outside the graph, on its own kernels.
+_step = torch._disable_dynamo(Stepper.step)
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Steps parameters by a rule, in one fused pass.
+
+    Args:
+        params: Tensors, named tensors, groups of them, or a module, which means its named parameters.
+        rule: Its fields are the defaults of the groups, which may override any of them.
+        foreach: Accepted as in torch; it selects nothing.
+        capturable: Accepted as in torch; every step is capturable.
+        differentiable: Let autograd record the step, which then runs on the torch back end.
+        fused: Tell `GradScaler` that the step unscales and skips by itself. The kernels run either way.
+        **settings: `max_grad_norm`, `skip_nonfinite`, `ema_decay` and `backend`.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        rule: Rule,
+        *,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **settings: Unpack[Options],
+    ) -> None:
+        flags = {"foreach": foreach, "capturable": capturable, "differentiable": differentiable, "fused": fused}
+        for name in settings.keys() - Options.__annotations__.keys():
+            known = [*Options.__annotations__, *flags, *fields.names(type(rule))]
+            raise TypeError(f"{type(self).__name__} takes no option {name!r}; {options.nearest(name, known)}")
+        self._stepper = Stepper(type(rule), settings.pop("backend", "auto"))
+        if fused:
+            self._step_supports_amp_scaling = True
+        hyperparameters = {name: fields.plain(value) for name, value in fields.of(rule).items()}
+        super().__init__(_listed(params), hyperparameters | flags | options.DEFAULTS | dict(settings))
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("_stepper", "_step_supports_amp_scaling") if hasattr(self, name)}
+        return super().__getstate__() | own
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            param_group["params"] = _listed(param_group["params"])
+        super().add_param_group(param_group)
+        try:
+            options.check_groups(self._stepper.rule, [self.param_groups[0], param_group])
+            if param_group.pop("backend", self._stepper.backend) != self._stepper.backend:
+                raise ValueError("backend is an option of the optimizer, not of a group")
+            for device in {param.device for param in param_group["params"]}:
+                routing.check_backend(self._stepper.backend, device)
+        except Exception:
+            self.param_groups.pop()
+            raise
+        param_group.update(checkpoint.stamp(self._stepper.rule))
+        rates.remember(param_group)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], Loss]) -> Loss: ...
+
+    @_hooked_on_demand
+    def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
+        """Update every parameter that has a gradient. A `closure` computes the loss first, which is returned."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        # GradScaler sets these two around its call.
+        loss_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        _step(self._stepper, self.param_groups, self.state, loss_scale, found_inf)
+        return loss
+
+    @property
+    def last_step(self) -> StepReport:
+        """The last step's `grad_norm`, and whether it `clipped` or `skipped`."""
+        return self._stepper.report()
+
+    @property
+    def lr(self) -> float:
+        """The largest current rate of any group."""
+        return max(float(group["lr"]) for group in self.param_groups)
+
+    def set_lr(self, lr: float) -> None:
+        """Set the largest rate, and keep the ratios between groups. A scheduler overrides this."""
+        rates.set_largest(self.param_groups, lr)
+
+    def _grads(self) -> list[torch.Tensor]:
+        return [param.grad for group in self.param_groups for param in group["params"] if param.grad is not None]
+
+    @torch.no_grad()
+    def grad_norm(self) -> torch.Tensor:
+        """The L2 norm of all the gradients as they are now, summed in float64."""
+        return plan.norm(self._grads(), self._stepper.backend)
+
+    @torch.no_grad()
+    def scale_grads(self, c: Value) -> None:
+        """Multiply every gradient by `c`, in place."""
+        for grad in {id(grad): grad for grad in self._grads()}.values():
+            grad.mul_(torch_backend.moved(c.reshape(()), grad.device) if isinstance(c, torch.Tensor) else c)
+
+    @contextlib.contextmanager
+    def ema_weights(self) -> Iterator[None]:
+        """Inside the block the model holds the averaged weights; afterwards its own again, bit for bit.
+
+        Buffers, such as BatchNorm's statistics, are not averaged.
+        """
+        groups = [group for group in self.param_groups if group["ema_decay"] is not None]
+        if not groups:
+            raise RuntimeError("there is no average of the weights: pass ema_decay to the optimizer")
+        params = [param for _, _, param in named_params(groups) if EMA in self.state.get(param, ())]
+        own = [param.detach().clone() for param in params]
+        nested, self._stepper.averaging = self._stepper.averaging, True
+        try:
+            _assign(params, [self.state[param][EMA] for param in params])
+            yield
+        finally:
+            _assign(params, own)
+            self._stepper.averaging = nested
+
+    def explain(self) -> str:
+        """Which back end serves which parameters, why any is not fused, and the bytes of state."""
+        return explain.explain(type(self).__name__, self._stepper, self.param_groups, self.state)
+
+    def state_dict(self) -> dict[str, Any]:
+        return checkpoint.portable(super().state_dict())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take a copy of a checkpoint of this class or torch's. If it does not fit, raise and change nothing."""
+        state_dict = state_dict.copy()
+        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = pre_hook(self, state_dict) or state_dict
+        groups, state = checkpoint.read(state_dict, self._stepper.rule, self.param_groups)
+        self.__setstate__({"state": state, "param_groups": groups})
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+
+def _listed(params: Any) -> Any:
+    return params.named_parameters() if isinstance(params, torch.nn.Module) else params
+
+
+@torch.no_grad()
+def _assign(params: list[torch.Tensor], values: list[torch.Tensor]) -> None:
+    for param, value in zip(params, values, strict=True):
+        param.copy_(value)

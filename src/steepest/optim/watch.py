@@ -1,0 +1,67 @@
+"""Notices, in as little time as possible, any change that would make a plan wrong."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, compress
+from operator import attrgetter, is_
+from typing import Any
+
+import torch
+
+from steepest.engine.plan import Plan
+
+_grad, _address = attrgetter("grad"), torch.Tensor.data_ptr
+
+
+def same_objects(a: Sequence[object], b: Sequence[object]) -> bool:
+    return len(a) == len(b) and all(map(is_, a, b))
+
+
+def _objects(groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any]) -> list[object]:
+    objects: list[object] = [*state]
+    for group in groups:
+        objects += (group, *group["params"])
+    for entries in state.values():
+        objects += entries.values() if isinstance(entries, dict) else (entries,)
+    return objects
+
+
+def _describe(tensor: torch.Tensor | None) -> object:
+    if tensor is None:
+        return None
+    strides = tensor.stride() if tensor.layout is torch.strided else tensor.layout
+    return type(tensor), tensor.dtype, tensor.device, tensor.shape, strides, tensor.is_conj(), tensor.is_neg()
+
+
+def _guard(tensors: Sequence[torch.Tensor], plain: bool) -> Callable[..., bool]:
+    """A test that other tensors have the types, dtypes, devices, shapes and strides of `tensors`."""
+    # The guard of torch.compile does this in C++, ten times as fast, but it is private and takes plain tensors only.
+    guards = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+    if guards is not None and plain and tensors:
+        return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+    expected = list(map(_describe, tensors))
+    return lambda *others: list(map(_describe, others)) == expected
+
+
+class Watch:
+    def __init__(
+        self, plan: Plan, grads: Sequence[torch.Tensor], groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any]
+    ) -> None:
+        self._objects = _objects(groups, state)
+        self._params = [item.param for item in plan.items]
+        self._idle = [param for group in groups for param in group["params"] if param.grad is None]
+        fused = [route.backend != "torch" for route in plan.routes]
+        self._fits = _guard([*self._params, *grads], plain=all(fused))
+        # For state that has been checked once, the same object at the same address is enough.
+        self._pinned = list(chain(*((item.param, *item.state.values()) for item in compress(plan.items, fused))))
+        self._addresses = list(map(_address, self._pinned))
+
+    def grads(self, groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any]) -> list[torch.Tensor] | None:
+        """The gradients for the plan's items, or None if the plan no longer holds."""
+        grads = list(map(_grad, self._params))
+        holds = (
+            same_objects(_objects(groups, state), self._objects)
+            and self._fits(*self._params, *grads)
+            and list(map(_address, self._pinned)) == self._addresses
+            and not (self._idle and any(param.grad is not None for param in self._idle))
+        )
+        return grads if holds else None

@@ -1,0 +1,99 @@
+"""Rules that divide the gradient by the root of its past squares."""
+
+from dataclasses import dataclass
+
+from steepest import ops
+from steepest.graph import Value
+from steepest.rules import _checks
+from steepest.rules._base import Rule, Slot, Slots, Update
+from steepest.rules._terms import descent, is_zero, mean_square
+
+
+@dataclass(frozen=True)
+class Adagrad(Rule):
+    """Adagrad (Duchi et al., 2011)."""
+
+    lr: Value = 1e-2
+    lr_decay: Value = 0.0
+    weight_decay: Value = 0.0
+    initial_accumulator_value: Value = 0.0
+    eps: Value = 1e-10
+    maximize: bool = False
+    eps_root: Value = 0.0
+
+    def __post_init__(self) -> None:
+        _checks.non_negative(lr=self.lr, lr_decay=self.lr_decay, weight_decay=self.weight_decay, eps=self.eps)
+        _checks.non_negative(initial_accumulator_value=self.initial_accumulator_value, eps_root=self.eps_root)
+
+    def slots(self) -> dict[str, Slot]:
+        return {"sum": Slot(init=self.initial_accumulator_value)}
+
+    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+        grad = descent(param, grad, self.maximize, self.weight_decay)
+        total = state["sum"] + grad * grad
+        lr = self.lr / (1 + (step - 1) * self.lr_decay)
+        return param - lr * grad / (ops.sqrt(total + self.eps_root) + self.eps), {"sum": total}
+
+    def _takes_sparse(self) -> bool:
+        return True
+
+    def _rests_without_gradient(self) -> bool:
+        return is_zero(self.weight_decay)
+
+
+@dataclass(frozen=True)
+class Adadelta(Rule):
+    """Adadelta (Zeiler, 2012)."""
+
+    lr: Value = 1.0
+    rho: Value = 0.9
+    eps: Value = 1e-6
+    weight_decay: Value = 0.0
+    maximize: bool = False
+
+    def __post_init__(self) -> None:
+        _checks.non_negative(lr=self.lr, eps=self.eps, weight_decay=self.weight_decay)
+        _checks.fraction(rho=self.rho)
+
+    def slots(self) -> dict[str, Slot]:
+        return {"square_avg": Slot(), "acc_delta": Slot()}
+
+    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+        grad = descent(param, grad, self.maximize, self.weight_decay)
+        square_avg = mean_square(state["square_avg"], grad, self.rho)
+        delta = ops.sqrt(state["acc_delta"] + self.eps) / ops.sqrt(square_avg + self.eps) * grad
+        acc_delta = mean_square(state["acc_delta"], delta, self.rho)
+        return param - self.lr * delta, {"square_avg": square_avg, "acc_delta": acc_delta}
+
+
+@dataclass(frozen=True)
+class RMSprop(Rule):
+    """RMSprop (Tieleman and Hinton, 2012), and its centered form (Graves, 2013)."""
+
+    lr: Value = 1e-2
+    alpha: Value = 0.99
+    eps: Value = 1e-8
+    weight_decay: Value = 0.0
+    momentum: Value = 0.0
+    centered: bool = False
+    maximize: bool = False
+
+    def __post_init__(self) -> None:
+        _checks.non_negative(lr=self.lr, eps=self.eps, weight_decay=self.weight_decay, momentum=self.momentum)
+        _checks.fraction(alpha=self.alpha)
+
+    def slots(self) -> dict[str, Slot]:
+        momentum = {} if is_zero(self.momentum) else {"momentum_buffer": Slot()}
+        return {"square_avg": Slot()} | momentum | ({"grad_avg": Slot()} if self.centered else {})
+
+    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+        grad = descent(param, grad, self.maximize, self.weight_decay)
+        variance = mean_square(state["square_avg"], grad, self.alpha)
+        new = {"square_avg": variance}
+        if self.centered:
+            mean = new["grad_avg"] = ops.lerp(state["grad_avg"], grad, 1 - self.alpha)
+            variance = ops.maximum(variance - mean * mean, 0)  # rounding can take it below 0
+        direction = grad / (ops.sqrt(variance) + self.eps)
+        if "momentum_buffer" in state:
+            direction = new["momentum_buffer"] = self.momentum * state["momentum_buffer"] + direction
+        return param - self.lr * direction, new

@@ -1,0 +1,139 @@
+"""Adam and its family."""
+
+from dataclasses import dataclass
+
+from steepest import ops
+from steepest.graph import Value
+from steepest.rules import _checks
+from steepest.rules._base import Rule, Slot, Slots, Update
+from steepest.rules._terms import decayed, descent, mean_square
+
+
+@dataclass(frozen=True)
+class _Moments(Rule):
+    """What the family shares: moving averages of the gradient and of its square."""
+
+    lr: Value = 1e-3
+    betas: tuple[Value, Value] = (0.9, 0.999)
+    eps: Value = 1e-8
+    weight_decay: Value = 0.0
+
+    def __post_init__(self) -> None:
+        _checks.non_negative(lr=self.lr, eps=self.eps, weight_decay=self.weight_decay)
+        _checks.betas(self.betas)
+
+    def slots(self) -> dict[str, Slot]:
+        return {"exp_avg": Slot(), "exp_avg_sq": Slot()}
+
+    def _moments(self, grad: Value, state: Slots) -> dict[str, Value]:
+        return {
+            "exp_avg": ops.lerp(state["exp_avg"], grad, 1 - self.betas[0]),
+            "exp_avg_sq": mean_square(state["exp_avg_sq"], grad, self.betas[1]),
+        }
+
+    def _corrections(self, step: Value) -> tuple[Value, Value]:
+        return 1 - self.betas[0] ** step, 1 - self.betas[1] ** step
+
+
+@dataclass(frozen=True)
+class Adam(_Moments):
+    """Adam (Kingma and Ba, 2015), and AMSGrad (Reddi et al., 2018)."""
+
+    amsgrad: bool = False
+    maximize: bool = False
+    decoupled_weight_decay: bool = False
+    bias_correction: bool = True
+    eps_root: Value = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.non_negative(eps_root=self.eps_root)
+
+    def slots(self) -> dict[str, Slot]:
+        return super().slots() | ({"max_exp_avg_sq": Slot()} if self.amsgrad else {})
+
+    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+        grad = descent(param, grad, self.maximize, self.weight_decay, self.decoupled_weight_decay)
+        param = decayed(param, self.lr, self.weight_decay, self.decoupled_weight_decay)
+        new = self._moments(grad, state)
+        variance = new["exp_avg_sq"]
+        if self.amsgrad:
+            variance = new["max_exp_avg_sq"] = ops.maximum(state["max_exp_avg_sq"], variance)
+        correction1, correction2 = self._corrections(step) if self.bias_correction else (1, 1)
+        denominator = ops.sqrt(variance + self.eps_root * correction2) * ops.rsqrt(correction2) + self.eps
+        return param - self.lr / correction1 * new["exp_avg"] / denominator, new
+
+
+@dataclass(frozen=True)
+class AdamW(Adam):
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019)."""
+
+    weight_decay: Value = 1e-2
+    decoupled_weight_decay: bool = True
+
+
+@dataclass(frozen=True)
+class Adamax(_Moments):
+    """Adam with the infinity norm in place of the second moment (Kingma and Ba, 2015)."""
+
+    lr: Value = 2e-3
+    maximize: bool = False
+
+    def slots(self) -> dict[str, Slot]:
+        return {"exp_avg": Slot(), "exp_inf": Slot()}
+
+    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+        beta1, beta2 = self.betas
+        grad = descent(param, grad, self.maximize, self.weight_decay)
+        exp_avg = ops.lerp(state["exp_avg"], grad, 1 - beta1)
+        exp_inf = ops.maximum(beta2 * state["exp_inf"], ops.abs(grad) + self.eps)
+        return param - self.lr / (1 - beta1**step) * exp_avg / exp_inf, {"exp_avg": exp_avg, "exp_inf": exp_inf}
+
+
+@dataclass(frozen=True)
+class NAdam(_Moments):
+    """Adam with Nesterov momentum (Dozat, 2016)."""
+
+    lr: Value = 2e-3
+    momentum_decay: Value = 4e-3
+    decoupled_weight_decay: bool = False
+    maximize: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.non_negative(momentum_decay=self.momentum_decay)
+
+    def slots(self) -> dict[str, Slot]:
+        return {"mu_product": Slot(init=1.0, scalar=True)} | super().slots()
+
+    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+        grad = descent(param, grad, self.maximize, self.weight_decay, self.decoupled_weight_decay)
+        param = decayed(param, self.lr, self.weight_decay, self.decoupled_weight_decay)
+        new = self._moments(grad, state)
+        mu, mu_next = (self.betas[0] * (1 - 0.5 * 0.96 ** (t * self.momentum_decay)) for t in (step, step + 1))
+        mu_product = new["mu_product"] = state["mu_product"] * mu
+        direction = (1 - mu) / (1 - mu_product) * grad + mu_next / (1 - mu_product * mu_next) * new["exp_avg"]
+        denominator = ops.sqrt(new["exp_avg_sq"]) * ops.rsqrt(self._corrections(step)[1]) + self.eps
+        return param - self.lr * direction / denominator, new
+
+
+@dataclass(frozen=True)
+class RAdam(_Moments):
+    """Adam that is plain momentum until its variance estimate can be trusted (Liu et al., 2020)."""
+
+    decoupled_weight_decay: bool = False
+    maximize: bool = False
+
+    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+        grad = descent(param, grad, self.maximize, self.weight_decay, self.decoupled_weight_decay)
+        param = decayed(param, self.lr, self.weight_decay, self.decoupled_weight_decay)
+        new = self._moments(grad, state)
+        correction1, correction2 = self._corrections(step)
+        rho_inf = 2 / (1 - self.betas[1]) - 1
+        rho = rho_inf - 2 * step * self.betas[1] ** step / correction2
+        trusted = rho > 5
+        # The bounds act only on the arm that is not taken, and keep it finite.
+        rho, rho_inf = ops.maximum(rho, 5), ops.maximum(rho_inf, 5)
+        rectifier = ops.sqrt((rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho) * correction2)
+        scale = ops.where(trusted, rectifier / (ops.sqrt(new["exp_avg_sq"]) + self.eps), 1)
+        return param - self.lr / correction1 * new["exp_avg"] * scale, new

@@ -1,0 +1,51 @@
+"""What a rule is."""
+
+import abc
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+
+from steepest.graph import Value
+
+Slots: TypeAlias = Mapping[str, Value]
+Update: TypeAlias = tuple[Value, Slots]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slot:
+    """One entry of a parameter's state.
+
+    Args:
+        init: Its first value: a number, or a function of the parameter.
+        scalar: One number for the whole parameter, instead of one for each element.
+    """
+
+    init: float | torch.Tensor | Callable[[torch.Tensor], Value] = 0.0
+    scalar: bool = False
+
+
+@dataclass(frozen=True)
+class Rule(abc.ABC):
+    """An update rule: a frozen dataclass of hyperparameters, with the arithmetic for one element.
+
+    Fields that hold numbers, also inside tuples, are inputs of the kernel and may change on every step.
+    Any other field selects a kernel.
+    """
+
+    def slots(self) -> Mapping[str, Slot]:
+        """The state of one parameter, by name. Here the fields are plain values, and may be tested."""
+        return {}
+
+    @abc.abstractmethod
+    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+        """Return the new parameter and the new value of every slot. `step` counts from 1."""
+
+    def _takes_sparse(self) -> bool:
+        """Whether a sparse gradient is accepted."""
+        return False
+
+    def _rests_without_gradient(self) -> bool:
+        """Whether an element with a zero gradient stays as it is, so that a sparse step may leave it out."""
+        return False

@@ -1,0 +1,55 @@
+"""Range checks for hyperparameters."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from steepest.graph import Value
+
+
+def require(test: Callable[[float], bool], wanted: str, **values: Value) -> None:
+    """Raise a `ValueError` that names the first of `values` to fail `test`."""
+    for name, value in values.items():
+        if isinstance(value, torch.Tensor):
+            if value.numel() != 1:
+                raise ValueError(f"{name} must be one number, got a tensor of shape {tuple(value.shape)}")
+            if _unreadable(value):
+                continue
+        elif torch.compiler.is_compiling():
+            continue
+        try:
+            passed = test(value)
+        except TypeError:
+            passed = False
+        if not passed:
+            raise ValueError(f"{name} must be {wanted}, got {value!r}")
+
+
+def _unreadable(tensor: torch.Tensor) -> bool:
+    """A learned or traced hyperparameter has no value to check."""
+    return (
+        torch.compiler.is_compiling()
+        or tensor.requires_grad
+        or tensor.is_meta
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def non_negative(**values: Value) -> None:
+    require(lambda value: 0 <= value < math.inf, "a finite number, 0 or more", **values)
+
+
+def fraction(**values: Value) -> None:
+    require(lambda value: 0 <= value <= 1, "between 0 and 1", **values)
+
+
+def entries(name: str, values: Value, count: int) -> dict[str, Value]:
+    """The entries of a tuple, each under a name that an error can show."""
+    if isinstance(values, str) or not hasattr(values, "__len__") or len(values) != count:
+        raise ValueError(f"{name} must be {count} numbers, got {values!r}")
+    return {f"{name}[{index}]": value for index, value in enumerate(values)}
+
+
+def betas(values: Value, count: int = 2) -> None:
+    require(lambda value: 0 <= value < 1, "at least 0 and below 1", **entries("betas", values, count))
