@@ -19,9 +19,8 @@ from steepest.backends.llvm.target import Target
 from steepest.graph import Column, Level, Node, Program
 
 CHUNK = 1 << 16
-_PREFETCH_BYTES = 1024
-LOC = 3
-_NORM_LANES = 32  # enough sums in flight to hide the latency of an addition
+_PREFETCH_BYTES = 512
+_NORM_STREAMS = 4  # one stream of reads cannot keep the memory busy
 _FLUSH_SUBNORMALS = 0x8040  # MXCSR's FTZ and DAZ bits
 
 
@@ -100,15 +99,15 @@ def _flushing_subnormals(f: Function, target: Target) -> Iterator[None]:
 def _prefetch(f: Function, pointer: Val, index: Val, dtype: torch.dtype, lanes: int) -> None:
     """The processor's own prefetcher stops at each page's end. A prefetch past the tensor's end cannot fault."""
     here = f.at(pointer, STORAGE[dtype], index)
-    for line in range(0, lanes * dtype.itemsize if _PREFETCH_BYTES else 0, 64):
-        read, keep, data = (constant(I32, flag) for flag in (0, LOC, 1))
+    for line in range(0, lanes * dtype.itemsize, 64):
+        read, keep, data = (constant(I32, flag) for flag in (0, 3, 1))
         f.external(VOID, "llvm.prefetch.p0", f.at(here, "i8", _PREFETCH_BYTES + line), read, keep, data)
 
 
 def norm(dtype: torch.dtype, target: Target) -> str:
     """`worker` sums each chunk's squares. `serial` then writes the root of all sums so far to `shared[0]`."""
     module = _module(target)
-    vector = Type("double", _NORM_LANES)
+    vector = Type("double", 8)
 
     def add_square(f: Function, total: Val, value: Val) -> None:
         f.store(f.binary("fadd contract", f.load(value.type, total), f.binary("fmul contract", value, value)), total)
@@ -116,16 +115,21 @@ def norm(dtype: torch.dtype, target: Target) -> str:
     # Backwards: the last gradients to be read are still in the cache when the step starts with them.
     with module.function("worker", PTR) as f, _each_chunk(f, backwards=True) as (chunk, row, start, count):
         source = f.at(row.address(0), STORAGE[dtype], start)
-        totals, rest = f.local(vector), f.local(F64)
-        f.store(constant(vector, 0), totals)
+        totals, rest = [f.local(vector) for _ in range(_NORM_STREAMS)], f.local(F64)
+        for total in totals:
+            f.store(constant(vector, 0), total)
         f.store(constant(F64, 0), rest)
-        full = f.binary("and", count, -_NORM_LANES)
-        with f.loop(0, full, _NORM_LANES) as index:
-            _prefetch(f, source, index, dtype, _NORM_LANES)
-            add_square(f, totals, arithmetic.load(f, dtype, source, index, vector))
-        with f.loop(full, count) as index:
+        length = f.binary("and", f.binary("udiv", count, _NORM_STREAMS), -vector.lanes)
+        streams = [f.at(source, STORAGE[dtype], f.binary("mul", length, part)) for part in range(_NORM_STREAMS)]
+        with f.loop(0, length, vector.lanes) as index:
+            for total, stream in zip(totals, streams, strict=True):
+                _prefetch(f, stream, index, dtype, vector.lanes)
+                add_square(f, total, arithmetic.load(f, dtype, stream, index, vector))
+        with f.loop(f.binary("mul", length, _NORM_STREAMS), count) as index:
             add_square(f, rest, arithmetic.load(f, dtype, source, index, F64))
-        total = f.external(F64, f"llvm.vector.reduce.fadd.{vector.suffix}", f.load(F64, rest), f.load(vector, totals))
+        total = f.load(F64, rest)
+        for sums in totals:
+            total = f.external(F64, f"llvm.vector.reduce.fadd.{vector.suffix}", total, f.load(vector, sums))
         f.store(total, _field(f, PTR, Job.PARTIALS), chunk)
 
     with module.function("serial", PTR) as f:

@@ -1,0 +1,35 @@
+"""Fixtures that run one test on every back end."""
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support import BACKENDS, Backend
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=BACKENDS, ids=str, scope="session")
+def backend(request) -> Backend:
+    """Each back end, with the device for its tensors."""
+    return request.param
+
+
+@pytest.fixture(params=[backend for backend in BACKENDS if backend.name != "torch"], ids=str, scope="session")
+def kernel(request) -> Backend:
+    """Each back end that compiles kernels."""
+    return request.param
+
+
+@pytest.fixture
+def float64_default():
+    """Without it torch's classes keep some scalars in float32."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)

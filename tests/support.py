@@ -1,0 +1,77 @@
+"""The tables that drive the shared tests, and a few helpers."""
+
+from typing import NamedTuple
+
+import torch
+
+import steepest
+
+
+class Backend(NamedTuple):
+    name: str
+    device: str
+
+    def __str__(self):
+        return f"{self.name}-{self.device}"
+
+
+BACKENDS = [Backend("llvm", "cpu"), Backend("torch", "cpu")]
+
+
+class Case(NamedTuple):
+    """An optimizer with some of its arguments. The rates are high, so that a wrong term shows."""
+
+    name: str
+    arguments: dict
+
+    def __str__(self):
+        return "-".join([self.name, *(key for key in self.arguments if key != "lr")])
+
+    def ours(self, params, **options):
+        return getattr(steepest, self.name)(params, **self.arguments | options)
+
+    def torchs(self, params, **options):
+        return getattr(torch.optim, self.name)(params, **self.arguments | options)
+
+
+_DECAY = {"weight_decay": 0.1, "maximize": True}
+_MOMENTS = {"betas": (0.8, 0.9), "eps": 0.01}
+_DECOUPLED = {"weight_decay": 0.1, "decoupled_weight_decay": True}
+_FLAGS = {
+    "SGD": [{"momentum": 0.9}, {}, {"momentum": 0.8, "dampening": 0.3} | _DECAY, {"momentum": 0.9, "nesterov": True}],
+    "Adagrad": [{}, {"lr_decay": 0.1, "initial_accumulator_value": 0.5, "eps": 0.01} | _DECAY],
+    "Adadelta": [{}, {"rho": 0.6, "eps": 0.01} | _DECAY],
+    "Adam": [{}, _MOMENTS | _DECAY | {"amsgrad": True}, _DECOUPLED],
+    "AdamW": [{}, _MOMENTS | _DECAY | {"amsgrad": True}],
+    "Adamax": [{}, _MOMENTS | _DECAY],
+    "NAdam": [{}, _MOMENTS | _DECAY | {"momentum_decay": 0.5}, _DECOUPLED],
+    "RAdam": [{}, _MOMENTS | _DECAY, _DECOUPLED],
+    "RMSprop": [{}, {"alpha": 0.8, "eps": 0.01, "momentum": 0.7, "centered": True} | _DECAY],
+    "Rprop": [{}, {"etas": (0.3, 1.6), "step_sizes": (0.01, 0.3), "maximize": True}],
+    "ASGD": [{}, {"lambd": 0.1, "alpha": 0.6, "t0": 5} | _DECAY],
+}
+CASES = [Case(name, {"lr": 0.1} | flags) for name, rows in _FLAGS.items() for flags in rows]
+"""Every optimizer with every flag."""
+OPTIMIZERS = [Case(name, {"lr": 0.1} | rows[0]) for name, rows in _FLAGS.items()]
+"""Every optimizer once."""
+
+
+def make_params(device="cpu", dtype=torch.float32, shapes=((5, 7), (3,))):
+    """The same values on every call."""
+    generator = torch.Generator().manual_seed(1)
+    values = [torch.randn(shape, generator=generator) for shape in shapes]
+    return [torch.nn.Parameter(value.to(device, dtype)) for value in values]
+
+
+def set_grads(params, step, scale=1.0):
+    """Gradients that depend only on `step` and the shapes."""
+    generator = torch.Generator().manual_seed(100 + step)
+    for param in params:
+        param.grad = (scale * torch.randn(param.shape, generator=generator)).to(param.device, param.dtype)
+
+
+def train(optimizer, steps):
+    """Step through the range `steps`, with the gradients of `set_grads`."""
+    for step in steps:
+        set_grads([param for group in optimizer.param_groups for param in group["params"]], step)
+        optimizer.step()
