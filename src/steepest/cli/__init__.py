@@ -1,0 +1,1 @@
+"""The commands of `python -m steepest`, and the small language model that the demo trains."""

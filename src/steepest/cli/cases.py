@@ -1,0 +1,49 @@
+"""The rows of the bench."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from steepest.optim.registry import OPTIMIZERS
+
+
+@dataclass(frozen=True)
+class Model:
+    """A step sees only shapes, so a model is no more than those of a stack of transformer blocks."""
+
+    name: str
+    width: int
+    depth: int
+    rounds: int  # timed steps of each contender
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        width = self.width
+        matrices = [(width, width)] * 4 + [(4 * width, width), (width, 4 * width)]
+        biases_and_norms = [(rows,) for rows, _ in matrices] + [(width,)] * 4
+        return [*matrices, *biases_and_norms] * self.depth
+
+
+@dataclass(frozen=True)
+class Case:
+    label: str
+    optimizer: str
+    model: Model
+    options: Mapping[str, Any] = field(default_factory=dict)  # of torch's class, `max_grad_norm` and `ema_decay`
+
+
+_CLIPPED = {"max_grad_norm": 1.0}
+_USUAL = {"SGD": {"momentum": 0.9}}
+
+
+def for_device(device: torch.device) -> list[Case]:
+    # The large model's step must not fit in a cache, and on an accelerator must outlast its launch.
+    large = Model("large", 768, 3, rounds=5) if device.type == "cpu" else Model("large", 768, 8, rounds=20)
+    small = Model("small", 32, 4, rounds=200)
+    return [
+        *(Case(name, name, large, _USUAL.get(name, {})) for name in OPTIMIZERS if hasattr(torch.optim, name)),
+        Case("AdamW, clipped", "AdamW", large, _CLIPPED),
+        Case("AdamW, clipped, EMA", "AdamW", large, _CLIPPED | {"ema_decay": 0.99}),
+        Case("AdamW, clipped, small", "AdamW", small, _CLIPPED),
+    ]
