@@ -1,0 +1,27 @@
+# Each target first installs what it needs into .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/.package
+	$(BIN)/python -m steepest demo $(ARGS)
+
+test: .venv/.extra-test
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: .venv/.extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The stamps are written last, so an interrupted install is tried again.
+.venv/.package: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+.venv/.extra-%: .venv/.package
+	$(BIN)/python -m pip install --editable '.[$*]'
+	touch $@
