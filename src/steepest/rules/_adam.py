@@ -60,7 +60,7 @@ class Adam(_Moments):
         if self.amsgrad:
             variance = new["max_exp_avg_sq"] = ops.maximum(state["max_exp_avg_sq"], variance)
         correction1, correction2 = self._corrections(step) if self.bias_correction else (1, 1)
-        denominator = ops.sqrt(variance + self.eps_root * correction2) * ops.rsqrt(correction2) + self.eps
+        denominator = ops.sqrt(variance + self.eps_root * correction2) * correction2**-0.5 + self.eps
         return param - self.lr / correction1 * new["exp_avg"] / denominator, new
 
 
