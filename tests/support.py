@@ -1,10 +1,13 @@
 """The tables that drive the shared tests, and a few helpers."""
 
+import importlib.util
+import os
 from typing import NamedTuple
 
 import torch
 
 import steepest
+from steepest.engine.pipeline import trace
 
 
 class Backend(NamedTuple):
@@ -16,6 +19,11 @@ class Backend(NamedTuple):
 
 
 BACKENDS = [Backend("llvm", "cpu"), Backend("torch", "cpu")]
+if torch.cuda.is_available():
+    BACKENDS += [Backend("triton", "cuda"), Backend("torch", "cuda")]
+elif importlib.util.find_spec("triton"):
+    os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+    BACKENDS += [Backend("triton", "cpu")]
 
 
 class Case(NamedTuple):
@@ -75,3 +83,11 @@ def train(optimizer, steps):
     for step in steps:
         set_grads([param for group in optimizer.param_groups for param in group["params"]], step)
         optimizer.step()
+
+
+def program_of(case, dtype=torch.float32, **options):
+    """The traced program that a step of `case` runs."""
+    optimizer = case.ours(make_params(dtype=dtype, shapes=[(1,)]), backend="torch", **options)
+    train(optimizer, range(1))
+    (item,), (settings,) = optimizer._stepper.plan.items, optimizer._stepper.plan.settings
+    return trace(settings.structure, (dtype, dtype, *(tensor.dtype for tensor in item.state.values())))

@@ -11,6 +11,7 @@ import torch
 from steepest.graph import Value
 
 T = TypeVar("T")
+_cached: Callable[[T], T] = functools.cache  # type: ignore[assignment]  # mypy does not see that a class is hashable
 _NUMBER = ...  # stands for a number in a structure
 
 
@@ -19,12 +20,12 @@ class _Record(NamedTuple):
     fields: tuple[Hashable, ...]
 
 
-@functools.cache
+@_cached
 def names(cls: type) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(cls))
 
 
-@functools.cache
+@_cached
 def flags(cls: type) -> frozenset[str]:
     """The fields that are switches, whatever a caller passes for them."""
     return frozenset(field.name for field in dataclasses.fields(cls) if isinstance(field.default, bool))
@@ -56,7 +57,7 @@ def split(value: Any, numbers: list[Value]) -> Hashable:
         numbers.append(value)
         return _NUMBER
     if cls is bool or cls is str or value is None:
-        return value  # type: ignore[no-any-return]
+        return value
     if cls is tuple:
         return tuple([split(entry, numbers) for entry in value])
     if dataclasses.is_dataclass(cls):

@@ -20,7 +20,7 @@ def check_pair(name: str, param: torch.Tensor, role: str, other: torch.Tensor, d
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether the tensor's values are what lies at its address."""
-    return (
+    return bool(
         type(tensor) in (torch.Tensor, torch.nn.Parameter)
         and tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
@@ -32,7 +32,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 def is_backed(tensor: torch.Tensor) -> bool:
     """Whether a dense tensor's storage is all there. Sharding and offloading free it under a live tensor."""
     end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
-    return tensor.nbytes == 0 or end <= tensor.untyped_storage().nbytes()
+    return bool(tensor.nbytes == 0 or end <= tensor.untyped_storage().nbytes())
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -59,9 +59,17 @@ def same_order(a: torch.Tensor, b: torch.Tensor) -> bool:
     return all(size == 1 or x == y for size, x, y in zip(a.shape, a.stride(), b.stride(), strict=True))
 
 
+def _extent(tensor: torch.Tensor) -> int:
+    """The bytes from the first element to the end of the last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize
+
+
 def overlaps(tensors: Iterable[tuple[torch.Tensor, T]]) -> Iterator[tuple[T, T]]:
     """Pairs of labels of dense tensors on one device that share memory. Every such tensor is in some pair."""
-    spans = [(tensor.data_ptr(), tensor.nbytes, label) for tensor, label in tensors if tensor.nbytes]
+    spans = [(tensor.data_ptr(), _extent(tensor), label) for tensor, label in tensors if tensor.nbytes]
     spans.sort(key=lambda span: span[0])
     reach, holder = 0, None
     for start, size, label in spans:

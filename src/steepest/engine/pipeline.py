@@ -48,7 +48,8 @@ class Gate:
         return self.max_grad_norm is not None or self.skip_nonfinite
 
     def verdict(self, signals: Signals) -> Verdict:
-        norm = factor = clipped = skipped = None
+        norm: Value = None
+        factor = clipped = skipped = None
         if self.loss_scaled:
             factor, skipped = 1 / signals.loss_scale, signals.found_inf != 0
         if self.needs_norm:
@@ -86,7 +87,10 @@ class Pipeline:
     def __call__(self, old: Mapping[str, Value], signals: Signals) -> tuple[dict[str, Value], Value]:
         """The new parameter and state, and the condition under which to keep the old ones."""
         verdict = self.gate.verdict(signals)
-        grad = old[GRAD] if verdict.factor is None else old[GRAD] * verdict.factor
+        grad = old[GRAD]
+        if verdict.factor is not None:  # in two parts where it would be subnormal in float32
+            shift = ops.where(verdict.factor < 2.0**-100, 2.0**-64, 1.0)
+            grad = grad * shift * (verdict.factor / shift)
         step = old[STEP] + 1
         param, slots = self._checked(
             self.rule.update(old[PARAM], grad, {name: old[name] for name, _ in self.slots}, step)

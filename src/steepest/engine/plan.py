@@ -16,6 +16,7 @@ from steepest.engine.routing import Item, Route
 from steepest.graph import Column, Level, Program, Value
 
 _address = torch.Tensor.data_ptr
+_CPU_AND_GPU = {"cpu", "cuda"}
 
 
 def _size(tensor: torch.Tensor) -> int:
@@ -52,6 +53,12 @@ class Plan:
         settings: Sequence[Settings],
         differentiable: bool = False,
     ) -> None:
+        self._devices = {item.param.device.type for item in items}
+        if "cuda" in self._devices and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "this step would make state or tables, and a CUDA graph would make them anew on every replay: "
+                "take one ordinary step, with the same tensors and settings, before the capture"
+            )
         self.items, self.routes, self._differentiable = items, routes, differentiable
         starts = list(itertools.accumulate((len(group.numbers) for group in settings), initial=0))
         programs = [functools.cache(functools.partial(trace, group.structure)) for group in settings]
@@ -93,6 +100,8 @@ class Plan:
             part.launcher.set_numbers(numbers)
 
     def run(self, grads: Sequence[torch.Tensor], loss_scale: Value = 1.0, found_inf: Value = 0.0) -> None:
+        if self._devices == _CPU_AND_GPU and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("a CUDA graph cannot replay the step of parameters on the CPU: move them to the GPU")
         for part in self._fused:
             part.point_at(grads)
             if self.gate.needs_norm:
@@ -141,7 +150,8 @@ def norm(tensors: Sequence[torch.Tensor], backend: str) -> torch.Tensor:
     parts = []
     sorted_ = defaultdict(list)
     for tensor in tensors:
-        route = routing.route(Item("a parameter", 0, tensor, {}), tensor, backend)
+        capturing = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+        route = routing.route(Item("a parameter", 0, tensor, {}), tensor, "torch" if capturing else backend)
         if route.backend == "torch":
             parts.append(tensor)
         else:

@@ -1,5 +1,7 @@
 """Checks a parameter's tensors, and decides which back end can serve them."""
 
+import functools
+import importlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -10,7 +12,7 @@ from steepest.backends.table import Launcher
 from steepest.engine import layout
 from steepest.rules import Rule
 
-BACKENDS = ("auto", "llvm", "torch")
+BACKENDS = ("auto", "llvm", "triton", "torch")
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -32,11 +34,22 @@ class Route(NamedTuple):
 DIFFERENTIABLE = Route("torch", "differentiable=True was asked for")
 
 
+@functools.cache
 def check_backend(backend: str, device: torch.device) -> None:
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
     if backend == "llvm" and device.type != "cpu":
         raise ValueError(f"backend='llvm' runs on the CPU, but a parameter is on {device}: use backend='auto'")
+    if backend == "triton":
+        try:
+            from steepest.backends.triton.runtime import interpreting
+        except ImportError as error:
+            raise ValueError(f"backend='triton' needs Triton, which comes with torch's GPU builds: {error}") from error
+        if device.type != ("cpu" if interpreting() else "cuda"):
+            raise ValueError(
+                f"backend='triton' runs on CUDA and ROCm, or with TRITON_INTERPRET=1 on the CPU alone, "
+                f"but a parameter is on {device}: use backend='auto'"
+            )
 
 
 def check(name: str, param: torch.Tensor, grad: torch.Tensor, rule: Rule) -> None:
@@ -61,9 +74,9 @@ def check_writable(item: Item) -> None:
 
 
 def launcher_class(backend: str) -> type[Launcher]:
-    from steepest.backends.llvm.launcher import Launcher  # importing LLVM can wait for the first step
-
-    return Launcher
+    """Imported on first use: LLVM and Triton are slow to load, and Triton may be missing."""
+    launcher: type[Launcher] = importlib.import_module(f"steepest.backends.{backend}.launcher").Launcher
+    return launcher
 
 
 def route(item: Item, grad: torch.Tensor, backend: str) -> Route:
@@ -77,34 +90,49 @@ def route(item: Item, grad: torch.Tensor, backend: str) -> Route:
     tensors = (param, grad, *item.state.values())
     if not all(map(layout.is_plain, tensors)):
         return Route("torch", "a tensor is not plain memory (a subclass, meta or lazily conjugated)", param.is_meta)
-    if not param.is_cpu:
-        return Route("torch", f"there is no kernel for {param.device.type}", expected=False)
     if not layout.is_dense(param):
         return Route("torch", "the parameter is a view with gaps", expected=False)
     if not all(layout.same_order(param, tensor) for tensor in tensors if tensor.ndim):
         return Route("torch", "the gradient or state has other strides than the parameter", expected=False)
+    if backend != "triton" and (problem := _device_problem(param.device, (param.dtype, grad.dtype))):
+        return Route("torch", problem, expected=False)
     if not all(map(layout.is_backed, tensors)):
         raise RuntimeError(f"the memory of {item.name}, its gradient or its state has been freed")
-    if torch.float16 in (param.dtype.to_real(), grad.dtype.to_real()):
-        from steepest.backends.llvm.target import host
+    return Route("llvm" if param.is_cpu and backend != "triton" else "triton")
 
-        if not host().converts_float16:
-            return Route("torch", "this CPU has no float16 conversions", expected=False)
-    return Route("llvm")
+
+@functools.cache
+def _device_problem(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> str | None:
+    """Why the device's own kernels cannot serve it, or None if they can."""
+    if device.type == "cuda":
+        from steepest.engine.probe import triton_problem  # it makes a plan, and plans import this module
+
+        return triton_problem(device)
+    if device.type != "cpu":
+        return f"there is no kernel for {device.type}"
+    from steepest.backends.llvm.target import host
+
+    if torch.float16 in [dtype.to_real() for dtype in dtypes] and not host().converts_float16:
+        return "this CPU has no float16 conversions"
+    return None
 
 
 def route_all(items: Sequence[Item], grads: Sequence[torch.Tensor], backend: str) -> list[Route]:
     """Each item's back end. Those that share memory are stepped one after the other, as torch would."""
     routes = [route(item, grad, backend) for item, grad in zip(items, grads, strict=True)]
-    written = defaultdict(list)
+    written: dict[torch.device, list[tuple[torch.Tensor, int]]] = defaultdict(list)
     for index, item in enumerate(items):
         if routes[index].backend != "torch":
             written[item.param.device] += [(tensor, index) for tensor in (item.param, *item.state.values())]
+        elif layout.is_plain(item.param):
+            written[item.param.device].append((item.param, index))
     for tensors in written.values():
         for first, second in layout.overlaps(tensors):
             if first == second:
                 raise ValueError(f"{items[first].name} and its slots must each have their own memory: clone them")
-            routes[first] = routes[second] = Route("torch", "it shares memory with another parameter", expected=False)
+            for index in (first, second):
+                if routes[index].backend != "torch":
+                    routes[index] = Route("torch", "it shares memory with another parameter", expected=False)
     return routes
 
 

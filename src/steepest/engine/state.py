@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -77,5 +77,5 @@ def conform(value: Value, level: Level, param: torch.Tensor, dtype: torch.dtype,
         return (value.reshape(()) if value.ndim else value).to(param.device, dtype, copy=copy)
     value = value.to_dense() if value.is_sparse else value  # as torch's SGD keeps momentum for sparse gradients
     if not copy and value.dtype == dtype and (layout.same_order(param, value) or not layout.is_dense(param)):
-        return value
+        return cast(torch.Tensor, value)
     return torch.empty_like(param, dtype=dtype).copy_(value)

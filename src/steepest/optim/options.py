@@ -21,7 +21,7 @@ class Options(TypedDict, total=False):
     """A step with an inf or NaN in any gradient changes nothing."""
     ema_decay: float | None
     """Keep a moving average of the weights, for `ema_weights()`."""
-    backend: Literal["auto", "llvm", "torch"]
+    backend: Literal["auto", "llvm", "triton", "torch"]
     """What runs the step. Asking for one that cannot run here is an error."""
 
 

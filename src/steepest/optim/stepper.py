@@ -45,7 +45,7 @@ class Stepper:
     def __init__(self, rule: type[Rule], backend: str) -> None:
         self.rule, self.backend = rule, backend
         self.averaging = False  # inside ema_weights()
-        self._read = itemgetter(*fields.names(rule), *options.DEFAULTS, "differentiable")
+        self._read = itemgetter("differentiable", *[*fields.names(rule), *options.DEFAULTS])
         self._values: list[object] = []
         self._settings: list[Settings] = []
         self._differentiable = False

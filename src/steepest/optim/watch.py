@@ -50,7 +50,8 @@ class Watch:
         self._params = [item.param for item in plan.items]
         self._idle = [param for group in groups for param in group["params"] if param.grad is None]
         fused = [route.backend != "torch" for route in plan.routes]
-        self._fits = _guard([*self._params, *grads], plain=all(fused))
+        self._state = [tensor for item in plan.items for tensor in item.state.values() if tensor.ndim]
+        self._fits = _guard([*self._params, *self._state, *grads], plain=all(fused))
         # For state that has been checked once, the same object at the same address is enough.
         self._pinned = list(chain(*((item.param, *item.state.values()) for item in compress(plan.items, fused))))
         self._addresses = list(map(_address, self._pinned))
@@ -60,7 +61,7 @@ class Watch:
         grads = list(map(_grad, self._params))
         holds = (
             same_objects(_objects(groups, state), self._objects)
-            and self._fits(*self._params, *grads)
+            and self._fits(*self._params, *self._state, *grads)
             and list(map(_address, self._pinned)) == self._addresses
             and not (self._idle and any(param.grad is not None for param in self._idle))
         )

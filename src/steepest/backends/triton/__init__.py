@@ -1,0 +1,1 @@
+"""The GPU back end: the traced graph as Triton source, for NVIDIA and AMD."""

@@ -1,0 +1,235 @@
+"""The Triton source of a program's prologue and body, and of the two stages of the norm.
+
+Every argument of a kernel is a 64-bit integer, an address or a count, so one signature serves all launches.
+"""
+
+import textwrap
+from collections.abc import Callable, Iterable
+
+import torch
+
+from steepest.backends import table
+from steepest.graph import Column, Kind, Level, Node, Program
+
+CHUNK = 2048
+NORM_CHUNK = 16384
+PROLOGUE_ROWS = 128
+_NORM_TILE = 4096
+
+_STORAGE = {
+    torch.float64: "tl.float64",
+    torch.float32: "tl.float32",
+    torch.float16: "tl.float16",
+    torch.bfloat16: "tl.uint16",  # converted by hand, because the interpreter's conversion truncates
+}
+_FORMS = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "and": "{} & {}",
+    "or": "{} | {}",
+    "xor": "{} ^ {}",
+    "lt": "{} < {}",
+    "le": "{} <= {}",
+    "gt": "{} > {}",
+    "ge": "{} >= {}",
+    "eq": "{} == {}",
+    "ne": "{} != {}",
+    "neg": "-{}",
+    "abs": "tl.abs({})",
+    "sqrt": "tl.sqrt({})",
+    "where": "tl.where({}, {}, {})",
+}
+_EXACT_FLOAT32 = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}  # the plain forms are approximate
+
+
+def _kernel(name: str, arguments: str, lines: Iterable[str]) -> str:
+    return f"def {name}({arguments}):\n{_indented(lines)}\n"
+
+
+def _indented(lines: Iterable[str]) -> str:
+    return textwrap.indent("\n".join(lines), "    ")
+
+
+def _pointer(address: str, type_: str) -> str:
+    return f"({address}).to(tl.int64).to(tl.pointer_type({type_}))"
+
+
+def _pointers(**types: str) -> list[str]:
+    return [f"{name}_ = {_pointer(name, f'tl.{type_}')}" for name, type_ in types.items()]
+
+
+def _loaded(dtype: torch.dtype, raw: str, floats: str) -> str:
+    if dtype == torch.bfloat16:
+        raw = f"({raw}.to(tl.uint32) << 16).to(tl.float32, bitcast=True)"
+    return f"{raw}.to({floats})"
+
+
+def _stored(dtype: torch.dtype, value: str) -> str:
+    """`value`, rounded to nearest."""
+    if dtype.itemsize > 2:
+        return f"{value}.to({_STORAGE[dtype]})"
+    if dtype == torch.float16:
+        return f"{value}.to(tl.float32).to(tl.float16)"
+    bits = f"{value}.to(tl.float32).to(tl.uint32, bitcast=True)"
+    return f"tl.where({value} != {value}, 0x7FC0, ({bits} + (({bits} >> 16) & 1) + 0x7FFF) >> 16).to(tl.uint16)"
+
+
+def _operations(
+    nodes: Iterable[Node], names: dict[Node, str], floats: str, given: Callable[[Node], str | None]
+) -> list[str]:
+    """A line for each node. `given` knows the inputs."""
+    forms = _FORMS | _EXACT_FLOAT32 if floats == "tl.float32" else _FORMS
+    lines = []
+    for node in nodes:
+        if (expression := given(node)) is not None:
+            pass
+        elif node.op == "constant" and node.kind is Kind.FLOAT:
+            expression = f"tl.full((), float('{node.detail!r}'), tl.float64).to({floats})"
+        elif node.op == "constant":
+            expression = f"tl.full((), {int(node.detail)}, tl.int1)"
+        else:
+            args = [names[arg] for arg in node.args]
+            expression = forms[node.op].format(*args) if node.op in forms else f"libdevice.{node.op}({', '.join(args)})"
+        lines.append(f"{names[node]} = {expression}")
+    return lines
+
+
+def _address(program: Program, column: Column) -> str:
+    index = program.columns.index(column)
+    return f"tl.load(words + {table.ADDRESSES + index - 1})" if index else "tl.load(moving_ + row)"
+
+
+def _find_chunk(row_words: int, chunk: int) -> list[str]:
+    return [
+        *_pointers(rows="int64", owners="int32", moving="int64"),
+        "chunk = tl.program_id(0).to(tl.int64)",
+        "row = tl.load(owners_ + chunk).to(tl.int64)",
+        f"words = rows_ + row * {row_words}",
+        f"start = (chunk - tl.load(words + {table.FIRST_CHUNK})) * {chunk}",
+        f"count = tl.minimum(tl.load(words + {table.SIZE}) - start, {chunk}).to(tl.int32)",
+    ]
+
+
+def prologue(program: Program) -> str:
+    def given(node: Node) -> str | None:
+        if node.op == "number":
+            return f"tl.load(numbers_ + tl.load(words + {table.NUMBERS}) + {node.detail})"
+        if node.op == "shared":
+            return f"tl.load(shared_ + {node.detail})"
+        if node.op == "load":
+            pointer = _pointer(_address(program, node.detail), _STORAGE[node.detail.dtype])
+            return _loaded(node.detail.dtype, f"tl.load({pointer})", "tl.float64")
+        return None
+
+    names = {node: f"v{index}" for index, node in enumerate(program.prologue)}
+    lines = [
+        *_pointers(rows="int64", numbers="float64", shared="float64", coefficients="float64"),
+        # Spare lanes repeat the last row, and store the same values.
+        f"row = tl.minimum(tl.program_id(0) * {PROLOGUE_ROWS} + tl.arange(0, {PROLOGUE_ROWS}), count - 1).to(tl.int64)",
+        f"words = rows_ + row * {table.row_words(program)}",
+        *_operations(program.prologue, names, "tl.float64", given),
+        *(
+            f"tl.store(coefficients_ + row * {len(program.coefficients)} + {place}, {names[node]}.to(tl.float64))"
+            for node, place in program.coefficients.items()
+        ),
+    ]
+    return _kernel("steepest_prologue", "rows, count, numbers, shared, coefficients", lines)
+
+
+def body(program: Program) -> str:
+    """One chunk. A full one with aligned addresses takes a path without masks, whose loads are 128 bits wide."""
+    columns = {column: f"a{index}" for index, column in enumerate(program.columns) if column.level > Level.TENSOR}
+
+    def coefficient(node: Node) -> str:
+        return f"tl.load(coefficients_ + row * {len(program.coefficients)} + {program.coefficients[node]})"
+
+    def path(full: bool) -> list[str]:
+        floats, prefix = _STORAGE[program.dtype], "f" if full else "m"
+        mask = "" if full else ", mask=lane < count"
+
+        def given(node: Node) -> str | None:
+            if node in program.coefficients:
+                return f"{coefficient(node)}.to({floats})" if node.kind is Kind.FLOAT else f"{coefficient(node)} != 0"
+            if node.op == "load":
+                return _loaded(node.detail.dtype, f"tl.load({prefix}{columns[node.detail]} + lane{mask})", floats)
+            return None
+
+        lines = []
+        for column, name in columns.items():
+            pointer = _pointer(name, _STORAGE[column.dtype])
+            lines.append(f"{prefix}{name} = " + (f"tl.multiple_of({pointer}, 16)" if full else pointer))
+        names = {node: f"{prefix}{index}" for index, node in enumerate(program.body)}
+        lines += _operations(program.body, names, floats, given)
+        for column, name in columns.items():
+            if column in program.stores:
+                lines.append(
+                    f"tl.store({prefix}{name} + lane, {_stored(column.dtype, names[program.stores[column]])}{mask})"
+                )
+        return lines
+
+    scalars = [
+        f"tl.store({_pointer(_address(program, column), _STORAGE[column.dtype])}, "
+        f"{_stored(column.dtype, coefficient(node))})"
+        for column, node in program.scalar_stores.items()
+    ]
+    work = [
+        "if start == 0:",
+        _indented(scalars),
+        f"if (count == {CHUNK}) & ((({' | '.join(columns.values())}) & 15) == 0):",
+        _indented(path(full=True)),
+        "else:",
+        _indented(path(full=False)),
+    ]
+    lines = [
+        *_find_chunk(table.row_words(program), CHUNK),
+        *_pointers(coefficients="float64"),
+        *(
+            f"{name} = {_address(program, column)} + start * {column.dtype.itemsize}"
+            for column, name in columns.items()
+        ),
+        f"lane = tl.arange(0, {CHUNK})",
+        *(work if program.skip is None else [f"if {coefficient(program.skip)} == 0:", _indented(work)]),
+    ]
+    return _kernel("steepest_step", "rows, owners, moving, coefficients", lines)
+
+
+def squares(dtype: torch.dtype) -> str:
+    """Each chunk's sum of squares. Its table has no addresses but the moving ones."""
+
+    def add(pointer: str, mask: str) -> list[str]:
+        value = _loaded(dtype, f"tl.load({pointer} + offset + lane{mask})", "tl.float64")
+        return [f"value = {value}", "total += value * value"]
+
+    pointer = _pointer("address", _STORAGE[dtype])
+    lines = [
+        *_find_chunk(table.ADDRESSES, NORM_CHUNK),
+        f"address = tl.load(moving_ + row) + start * {dtype.itemsize}",
+        f"lane = tl.arange(0, {_NORM_TILE})",
+        f"total = tl.full([{_NORM_TILE}], 0, tl.float64)",
+        f"if (count == {NORM_CHUNK}) & ((address & 15) == 0):",
+        f"    aligned = tl.multiple_of({pointer}, 16)",
+        f"    for offset in tl.static_range(0, {NORM_CHUNK}, {_NORM_TILE}):",
+        _indented([_indented(add("aligned", ""))]),
+        "else:",
+        f"    for offset in tl.static_range(0, {NORM_CHUNK}, {_NORM_TILE}):",
+        _indented([_indented(add(pointer, ", mask=offset + lane < count, other=0"))]),
+        f"tl.store({_pointer('partials', 'tl.float64')} + chunk, tl.sum(total))",
+    ]
+    return _kernel("steepest_squares", "rows, owners, moving, partials", lines)
+
+
+def root_of_sum() -> str:
+    """One block adds the chunks' sums, always in the same order."""
+    lines = [
+        *_pointers(partials="float64", shared="float64"),
+        f"lane = tl.arange(0, {_NORM_TILE})",
+        f"total = tl.full([{_NORM_TILE}], 0, tl.float64)",
+        "offset = tl.full((), 0, tl.int64)",
+        "while offset < count:",
+        "    total += tl.load(partials_ + offset + lane, mask=offset + lane < count, other=0)",
+        f"    offset += {_NORM_TILE}",
+        "tl.store(shared_, tl.sqrt(tl.sum(total)))",
+    ]
+    return _kernel("steepest_norm", "partials, count, shared", lines)

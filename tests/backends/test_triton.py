@@ -1,0 +1,87 @@
+"""The GPU kernels, compiled ahead of time with no GPU, and the way back to the torch back end."""
+
+import concurrent.futures
+import multiprocessing
+import os
+import re
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from steepest.backends.triton import emit
+from steepest.engine import probe, routing
+from tests.ahead_of_time import assemble
+from tests.support import BACKENDS, OPTIMIZERS, Case, program_of
+
+pytest.importorskip("triton")
+TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
+EVERY_OPTION = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.9}
+DEVICE = next(torch.device(backend.device, 0 if backend.device == "cuda" else None) for backend in BACKENDS[2:])
+
+
+@pytest.fixture(scope="module")
+def build():
+    """Compiles in another process: a Triton that was imported as an interpreter cannot."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+            pool.submit(int).result(timeout=120)
+        yield lambda source, target: pool.submit(assemble, source, TARGETS[target]).result(timeout=120)
+
+
+def _has_machine_code(asm):
+    return asm.get("cubin", asm.get("hsaco")).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("case", OPTIMIZERS, ids=str)
+def test_every_rule_compiles(build, case, target):
+    program = program_of(case, **EVERY_OPTION)
+    assert _has_machine_code(build(emit.prologue(program), target))
+    assert _has_machine_code(build(emit.body(program), target))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_norm_compiles_without_atomics(build, target):
+    dtypes = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+    for source in [emit.root_of_sum(), *map(emit.squares, dtypes)]:
+        asm = build(source, target)
+        assert _has_machine_code(asm)
+        assert "atomic" not in asm["ttir"]
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize(("dtype", "vectors"), [(torch.float32, 2), (torch.bfloat16, 1)], ids=str)
+def test_adamw_moves_128_bits_at_a_time_and_spills_nothing(build, target, dtype, vectors):
+    """A thread takes 8 elements of each of the four tensors that are read, and of the three that are written."""
+    ptx = build(emit.body(program_of(Case("AdamW", {}), dtype, max_grad_norm=1.0)), target)["ptx"]
+    assert len(re.findall(r"ld\.global[.\w]*\.v4\.b32", ptx)) == 4 * vectors
+    assert len(re.findall(r"st\.global[.\w]*\.v4\.b32", ptx)) == 3 * vectors
+    assert ".local" not in ptx
+
+
+@pytest.fixture
+def problem():
+    """The trial step's finding, never from the cache."""
+    return lambda: probe.triton_problem.__wrapped__(DEVICE)
+
+
+def test_the_trial_step_passes(problem):
+    assert problem() is None
+
+
+def test_the_trial_step_catches_a_wrong_kernel(problem, monkeypatch):
+    wrong = lambda program: emit.body(program).replace("tl.sqrt_rn", "tl.abs")  # noqa: E731
+    monkeypatch.setattr("steepest.backends.triton.launcher._body", wrong)
+    assert "disagreed" in problem()
+
+
+def test_the_trial_step_names_what_is_missing(problem, monkeypatch):
+    monkeypatch.setitem(sys.modules, "steepest.backends.triton.launcher", None)
+    assert "ModuleNotFoundError" in problem()
+
+
+def test_asking_for_triton_where_it_cannot_run_is_an_error():
+    with pytest.raises(ValueError, match=r"backend='triton' runs on CUDA.*meta"):
+        routing.check_backend("triton", torch.device("meta"))
