@@ -32,7 +32,7 @@ def stamp(rule: type[Rule]) -> Group:
 
 def portable(state_dict: dict[str, Any]) -> dict[str, Any]:
     """Without NumPy's scalars, which `torch.load(weights_only=True)` refuses."""
-    for group in state_dict.get("param_groups", ()):
+    for group in state_dict["param_groups"]:
         group.update({key: fields.plain(value) for key, value in group.items() if key not in _OWN})
     return state_dict
 
@@ -78,6 +78,9 @@ def _torch_origin(group: Mapping[str, Any], expected: str) -> str:
     keys = group.keys() & set().union(*arguments.values())
     candidates = [name for name in arguments if keys == arguments[name]]
     candidates = candidates or [name for name in arguments if keys <= arguments[name]]
+    if not candidates:  # the user's own keys may be another class's arguments
+        most = max((len(known) for known in arguments.values() if known < keys), default=0)
+        candidates = [name for name, known in arguments.items() if known < keys and len(known) == most]
     if expected == "AdamW" and group.get("weight_decay") and not group.get("decoupled_weight_decay", True):
         candidates = [name for name in candidates if name != "AdamW"]
     if expected in candidates:

@@ -69,10 +69,14 @@ class Adagrad(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """With first values for parameters that have not been stepped: torch's class expects state for all."""
-        state_dict = super().state_dict()
-        for index, (_, entries) in self._unborn().items():
-            state_dict["state"][index] = {key: value for key, value in entries.items() if key != EMA}
-        return state_dict
+
+        def fill(_: object, state_dict: dict[str, Any]) -> None:
+            keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+            for index, (_, entries) in self._unborn().items():
+                state_dict["state"][keys[index]] = {key: value for key, value in entries.items() if key != EMA}
+
+        with self.register_state_dict_post_hook(fill, prepend=True):
+            return super().state_dict()
 
     def _unborn(self) -> dict[int, tuple[Tensor, dict[str, Tensor]]]:
         pipelines = [pipeline_of(rules.Adagrad, group, Gate()) for group in self.param_groups]

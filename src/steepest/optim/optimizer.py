@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias, TypeVar, overload
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from typing_extensions import Unpack
 
@@ -31,22 +32,22 @@ def _hooked_on_demand(step: Step) -> Step:
 
     @functools.wraps(step)
     def wrapper(self: "Optimizer", *args: Any, **kwargs: Any) -> Any:
-        # A subclass's own step has been wrapped by torch, which has run the hooks already.
-        watched = type(self).step is wrapper and (
+        # torch wraps a subclass's own step and runs the hooks there, unless a decorator has copied our marks to it.
+        watched = hasattr(type(self).step, "hooked_on_demand") and (
             self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
             or _global_optimizer_pre_hooks
             or _global_optimizer_post_hooks
-            or torch.autograd._profiler_enabled()
+            or torch._C._autograd._profiler_enabled()
         )
         return (hooked if watched else step)(self, *args, **kwargs)
 
-    wrapper.hooked = True  # type: ignore[attr-defined]
+    wrapper.hooked = wrapper.hooked_on_demand = True  # type: ignore[attr-defined]
     return wrapper  # type: ignore[return-value]
 
 
 # Under torch.compile the step stays outside the graph, on its own kernels.
-_step = torch._disable_dynamo(Stepper.step)
+_step = _disable_dynamo(Stepper.step)
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -173,7 +174,9 @@ class Optimizer(torch.optim.Optimizer):
         return explain.explain(type(self).__name__, self._stepper, self.param_groups, self.state)
 
     def state_dict(self) -> dict[str, Any]:
-        return checkpoint.portable(super().state_dict())
+        # Ahead of the user's hooks, which may change the layout.
+        with self.register_state_dict_post_hook(lambda _, saved: checkpoint.portable(saved), prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take a copy of a checkpoint of this class or torch's. If it does not fit, raise and change nothing."""
@@ -182,6 +185,8 @@ class Optimizer(torch.optim.Optimizer):
             state_dict = pre_hook(self, state_dict) or state_dict
         groups, state = checkpoint.read(state_dict, self._stepper.rule, self.param_groups)
         self.__setstate__({"state": state, "param_groups": groups})
+        # A group added later must agree with the others on these.
+        self.defaults.update({name: groups[0][name] for name in ("max_grad_norm", "skip_nonfinite")})
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 

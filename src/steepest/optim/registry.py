@@ -27,7 +27,8 @@ def create(name: str, params: Params, **options: Any) -> Optimizer:
     cls = next((cls for known, cls in OPTIMIZERS.items() if known.lower() == name.strip().lower()), None)
     if cls is None:
         raise ValueError(f"there is no optimizer {name!r}; {nearest(name, OPTIMIZERS)}")
-    known = [*inspect.signature(cls).parameters, *Options.__annotations__]
+    arguments = [argument for argument in inspect.signature(cls).parameters if argument not in ("params", "options")]
+    known = [*arguments, *Options.__annotations__]
     for option in options.keys() - known:
         raise ValueError(f"{cls.__name__} takes no option {option!r}; {nearest(option, known)}")
     return cls(params, **{option: _parsed(value) for option, value in options.items()})
@@ -37,6 +38,8 @@ def _parsed(value: Any) -> Any:
     if not isinstance(value, str):
         return tuple(map(_parsed, value)) if isinstance(value, Sequence) else value
     word = value.strip().lower()
+    if word.startswith("(") and word.endswith(")"):  # to YAML, Python's tuple is a string
+        return _parsed(word[1:-1].split(","))
     with contextlib.suppress(ValueError):
         return int(word) if word.isdigit() else float(word)
     dtype = vars(torch).get(word.removeprefix("torch."))

@@ -4,6 +4,7 @@ import concurrent.futures
 import ctypes
 import functools
 import os
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -49,13 +50,32 @@ def run(worker: Any, job: int) -> None:
     elif (parallel := _openmp()) is not None:
         parallel(worker, job, threads, 0)
     else:
-        helpers = []
-        try:
-            for _ in range(threads - 1):
-                helpers.append(_pool().submit(worker, job))
-        finally:  # on Ctrl-C too: a step that has begun is finished
-            worker(job)
-            concurrent.futures.wait(helpers)
+        _run_on_pool(functools.partial(worker, job), threads - 1)
+
+
+def _run_on_pool(work: Callable[[], None], helpers: int) -> None:
+    """`work` takes chunks until none is left, so a further call is harmless, but only until the job is used again."""
+    seats = [threading.RLock() for _ in range(helpers)]
+
+    def assist(seat: Any) -> None:
+        if seat.acquire(blocking=False):
+            try:
+                work()
+            finally:
+                seat.release()
+
+    def finish() -> None:
+        work()
+        for seat in seats:
+            seat.acquire()  # waits for a helper at work, and shuts out one that has not begun
+
+    try:
+        for seat in seats:
+            _pool().submit(assist, seat)
+        finish()
+    except BaseException:  # Ctrl-C: a step that has begun is finished
+        finish()
+        raise
 
 
 def fork_safe(work: Callable[[], T]) -> T:
