@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 import steepest
-from steepest.engine.pipeline import trace
+from steepest.engine.pipeline import program_for
 
 
 class Backend(NamedTuple):
@@ -87,7 +87,7 @@ def train(optimizer, steps):
 
 def program_of(case, dtype=torch.float32, **options):
     """The traced program that a step of `case` runs."""
-    optimizer = case.ours(make_params(dtype=dtype, shapes=[(1,)]), backend="torch", **options)
+    optimizer = case.ours(make_params(dtype=dtype, shapes=[(4096,)]), backend="torch", **options)
     train(optimizer, range(1))
     (item,), (settings,) = optimizer._stepper.plan.items, optimizer._stepper.plan.settings
-    return trace(settings.structure, (dtype, dtype, *(tensor.dtype for tensor in item.state.values())))
+    return program_for(settings.structure, item.param, item.param, item.state)

@@ -1,9 +1,10 @@
 """PyTorch's optimizers, each written once as a rule and compiled to one fused kernel.
 
-The names here, and those of `steepest.ops` and `steepest.rules`, are the public interface.
+The names here, and those of the modules among them, are the public interface.
 """
 
-from steepest import ops, rules
+from steepest import functional, ops, rules
+from steepest.functional._init import init_normal_
 from steepest.optim.classic import ASGD, SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, RAdam, RMSprop, Rprop
 from steepest.optim.optimizer import Optimizer
 from steepest.optim.registry import create
@@ -25,6 +26,8 @@ __all__ = [
     "Rule",
     "Slot",
     "create",
+    "functional",
+    "init_normal_",
     "ops",
     "rules",
 ]

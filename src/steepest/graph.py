@@ -15,6 +15,9 @@ Value: TypeAlias = Any
 """A tensor, a traced `Node` or a number. One formula serves all three."""
 
 
+BLOCK = 256
+
+
 class TraceError(TypeError):
     """A rule does something that cannot be compiled."""
 
@@ -27,12 +30,14 @@ class Level(enum.IntEnum):
     """How often a value changes along a tensor, and so where it is computed."""
 
     TENSOR = 0  # in the prologue, in float64
-    ELEMENT = 1  # in the vector loop
+    BLOCK = 1  # once for each run of BLOCK elements
+    ELEMENT = 2  # in the vector loop
 
 
 class Kind(enum.Enum):
     FLOAT = enum.auto()
     BOOL = enum.auto()
+    BITS = enum.auto()  # a 32-bit integer that wraps around
 
 
 def widest_float(device: torch.device) -> torch.dtype:
@@ -44,6 +49,7 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _LOGIC = ("and", "or", "xor")
+_CONVERSIONS = {"to_bits": Kind.BITS, "to_int": Kind.BITS, "from_bits": Kind.FLOAT, "to_float": Kind.FLOAT}
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Node, Value], Node]:
@@ -69,6 +75,7 @@ class Node:
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
     __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
     __hash__ = object.__hash__
+    __lshift__ = _operator("shl")
     __rpow__ = _operator("pow", reflected=True)
 
     def __pow__(self, exponent: Value) -> Node:
@@ -126,12 +133,15 @@ def _instead_of(name: str) -> str:
     return f"Use Python's operators and the elementwise functions of steepest.ops (is there an ops.{name.strip('_')}?)"
 
 
+_PYTHON_TYPES: dict[Kind, Callable[[Any], object]] = {Kind.FLOAT: float, Kind.BOOL: bool, Kind.BITS: int}
+
+
 def lift(value: Value, kind: Kind) -> Node:
     """`value` as a node of `kind`. A condition used as a number is 1 or 0."""
     if not isinstance(value, Node):
         if not isinstance(value, numbers.Real):
             raise TraceError(f"a rule computes with its arguments, its fields and numbers; got {type(value).__name__}")
-        return Node("constant", (), kind, Level.TENSOR, float(value) if kind is Kind.FLOAT else bool(value))
+        return Node("constant", (), kind, Level.TENSOR, _PYTHON_TYPES[kind](value))
     if value.kind is kind:
         return value
     if value.kind is Kind.BOOL:
@@ -141,11 +151,16 @@ def lift(value: Value, kind: Kind) -> Node:
 
 def apply(op: str, *values: Value) -> Node:
     """Record `op` on `values`, of which some may be plain numbers."""
-    kinds = [Kind.BOOL if op in _LOGIC else Kind.FLOAT] * len(values)
+    integers = any(isinstance(value, Node) and value.kind is Kind.BITS for value in values)
+    kinds = [Kind.BITS if integers else Kind.BOOL if op in _LOGIC else Kind.FLOAT] * len(values)
     if op == "where":
         kinds[0] = Kind.BOOL
     args = tuple(map(lift, values, kinds))
-    return Node(op, args, Kind.BOOL if op in COMPARISONS else kinds[-1], max(arg.level for arg in args))
+    kind = Kind.BOOL if op in COMPARISONS else _CONVERSIONS.get(op, kinds[-1])
+    level = max(arg.level for arg in args)
+    if op == "block_max":
+        return args[0] if level is Level.TENSOR else Node(op, args, kind, Level.BLOCK)
+    return Node(op, args, kind, level)
 
 
 class Column(NamedTuple):
@@ -157,7 +172,17 @@ class Column(NamedTuple):
 
 
 def load(column: Column) -> Node:
-    return Node("load", (), Kind.FLOAT, column.level, column)
+    return Node("load", (), Kind.FLOAT if column.dtype.is_floating_point else Kind.BITS, column.level, column)
+
+
+def index() -> Node:
+    """The low 32 bits of an element's offset in its tensor."""
+    return Node("index", (), Kind.BITS, Level.ELEMENT)
+
+
+def place() -> Node:
+    """The number that a row was given."""
+    return Node("place", (), Kind.BITS, Level.TENSOR)
 
 
 def number(index: int) -> Node:
@@ -194,7 +219,7 @@ class Program:
     """
 
     columns: tuple[Column, ...]  # the first is the one whose address changes from step to step
-    stores: Mapping[Column, Node]
+    stores: Mapping[Column, Node]  # a float is rounded to nearest; of an integer, the low bits are stored as they are
     skip: Node | None  # when true, nothing is stored
     dtype: torch.dtype  # of the body's arithmetic
 
@@ -203,6 +228,10 @@ class Program:
         """The nodes of the vector loop, and the constants and coefficients that it reads."""
         roots = (node for column, node in self.stores.items() if column.level > Level.TENSOR)
         return ordered(roots, enter=lambda node: node.level > Level.TENSOR)
+
+    @cached_property
+    def has_blocks(self) -> bool:
+        return any(column.level is Level.BLOCK for column in self.columns)
 
     @cached_property
     def scalar_stores(self) -> dict[Column, Node]:

@@ -45,8 +45,14 @@ def _tensors(*values: Value, beside: Value = None) -> list[torch.Tensor]:
     ]
 
 
+def _eager(on_tensors: Callable[..., torch.Tensor], *values: Value) -> Value:
+    result = on_tensors(*_tensors(*values))
+    numbers_only = not any(isinstance(value, torch.Tensor) for value in values)
+    return result.item() if numbers_only and not torch.compiler.is_compiling() else result
+
+
 def _call(op: str, on_tensors: Callable[..., torch.Tensor], *values: Value) -> Value:
-    return _graph.apply(op, *values) if _traced(*values) else on_tensors(*_tensors(*values))
+    return _graph.apply(op, *values) if _traced(*values) else _eager(on_tensors, *values)
 
 
 def _sqrt(x: torch.Tensor) -> torch.Tensor:
@@ -73,7 +79,7 @@ def abs(x: Value) -> Value:
 
 def sign(x: Value) -> Value:
     """-1, 0 or 1. Like `torch.sign`, it gives 0 for NaN."""
-    return (x > 0) - (x < 0) if _traced(x) else torch.sign(*_tensors(x))
+    return (x > 0) - (x < 0) if _traced(x) else _eager(torch.sign, x)
 
 
 def exp(x: Value) -> Value:
@@ -110,12 +116,12 @@ def pow(base: Value, exponent: Value) -> Value:
 
 def minimum(a: Value, b: Value) -> Value:
     """The smaller of the two; NaN if either is."""
-    return where((a < b) | (a != a), a, b) if _traced(a, b) else torch.minimum(*_tensors(a, b))
+    return where((a < b) | (a != a), a, b) if _traced(a, b) else _eager(torch.minimum, a, b)
 
 
 def maximum(a: Value, b: Value) -> Value:
     """The larger of the two; NaN if either is."""
-    return where((a > b) | (a != a), a, b) if _traced(a, b) else torch.maximum(*_tensors(a, b))
+    return where((a > b) | (a != a), a, b) if _traced(a, b) else _eager(torch.maximum, a, b)
 
 
 def clamp(x: Value, min: Value = None, max: Value = None) -> Value:
@@ -127,7 +133,7 @@ def clamp(x: Value, min: Value = None, max: Value = None) -> Value:
 def lerp(start: Value, end: Value, weight: Value) -> Value:
     """start + weight * (end - start), exact at both ends."""
     if not _traced(start, end, weight):
-        return torch.lerp(*_tensors(start, end, weight))
+        return _eager(torch.lerp, start, end, weight)
     near_start = weight < 0.5
     return where(near_start, start, end) + where(near_start, weight, weight - 1) * (end - start)
 

@@ -11,13 +11,14 @@ import torch
 from steepest.graph import Program
 
 # The words of a row. The address of the program's column c, from 1 on, is word ADDRESSES + c - 1.
-SIZE, FIRST_CHUNK, NUMBERS, ADDRESSES = range(4)
+SIZE, FIRST_CHUNK, NUMBERS, PLACE, ADDRESSES = range(5)
 
 
 class Row(NamedTuple):
     size: int
-    numbers: int  # where its group's numbers start
-    addresses: Sequence[int]  # of every column but the first
+    numbers: int = 0  # where its group's numbers start
+    place: int = 0
+    addresses: Sequence[int] = ()  # of every column but the first
 
 
 class Batch(NamedTuple):
@@ -33,7 +34,7 @@ def row_words(program: Program) -> int:
 
 def tabulate(rows: Sequence[Row], chunk: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows as int64 words, and for each chunk the int32 index of its row."""
-    words = np.array([(row.size, 0, row.numbers, *row.addresses) for row in rows], dtype=np.int64)
+    words = np.array([(row.size, 0, row.numbers, row.place, *row.addresses) for row in rows], dtype=np.int64)
     chunks = np.maximum(1, -(-words[:, SIZE] // chunk))  # an empty tensor needs one, to store its scalars
     words[:, FIRST_CHUNK] = np.cumsum(chunks) - chunks
     return words, np.repeat(np.arange(len(rows), dtype=np.int32), chunks)

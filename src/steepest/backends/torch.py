@@ -47,19 +47,34 @@ def moved(scalar: torch.Tensor, device: torch.device) -> torch.Tensor:
     return scalar.to(device).to(dtype)
 
 
+def _loaded(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    real = as_real(tensor)
+    return real.to(dtype if real.is_floating_point() else torch.int32)
+
+
+def _stored(value: Value, old: torch.Tensor) -> torch.Tensor:
+    """As in a kernel: a float is rounded to nearest, and of an integer the low bits are kept."""
+    if not isinstance(value, torch.Tensor):
+        return torch.full_like(old, value)
+    if value.dtype == torch.int32 and old.is_floating_point():
+        value = value.to(torch.int16).view(old.dtype)
+    if value.shape != old.shape:
+        value = value.reshape(()).expand(old.shape).clone()
+    return torch.Tensor.to(value, old.device, old.dtype, non_blocking=not old.is_cpu)
+
+
 def evaluate(formula: Formula, elements: Tensors, scalars: Tensors, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     """The new tensors, each in the dtype of the one that it replaces. `dtype` is that of the arithmetic."""
-    old = {name: as_real(tensor).to(dtype) for name, tensor in elements.items()}
-    old |= {name: tensor.to(widest_float(tensor.device)) for name, tensor in scalars.items()}
-    new, skip = formula(old)
+    inputs = {name: _loaded(tensor, dtype) for name, tensor in elements.items()}
+    inputs.update({name: tensor.to(widest_float(tensor.device)) for name, tensor in scalars.items()})
+    new, skip = formula(inputs)
     results = {}
     for name, value in new.items():
-        if not isinstance(value, torch.Tensor) or value.shape != old[name].shape:
-            value = torch.zeros_like(old[name]) + value
+        old = elements[name] if name in elements else scalars[name]
+        value = _stored(value, as_real(old))
         if skip is not None:
-            value = torch.where(skip, old[name], value)
-        like = elements[name] if name in elements else scalars[name]
-        results[name] = (torch.view_as_complex(value.contiguous()) if like.is_complex() else value).to(like.dtype)
+            value = torch.where(skip, as_real(old), value)
+        results[name] = torch.view_as_complex(value.contiguous()) if old.is_complex() else value
     return results
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from steepest.graph import Value
+from steepest.rules import Rule
 
 T = TypeVar("T")
 _cached: Callable[[T], T] = functools.cache  # type: ignore[assignment]  # mypy does not see that a class is hashable
@@ -33,6 +34,18 @@ def flags(cls: type) -> frozenset[str]:
 
 def of(record: Any) -> dict[str, Any]:
     return {name: getattr(record, name) for name in names(type(record))}
+
+
+def check_rule(rule: object) -> None:
+    """A rule is rebuilt from its fields alone, whenever one changes, so it can hold nothing else."""
+    if not isinstance(rule, Rule):
+        raise TypeError(f"rule must be an instance of a Rule, such as steepest.rules.AdamW(); got {rule!r}")
+    given = {field.name for field in dataclasses.fields(rule) if field.init}
+    if derived := (vars(rule).keys() | set(names(type(rule)))) - given:
+        raise TypeError(
+            f"{type(rule).__name__} sets {sorted(derived)}, which would not follow a schedule: "
+            "make it a @dataclass(frozen=True), and compute from its fields in update() or in a property"
+        )
 
 
 def unchecked(cls: type[T], values: Mapping[str, Any]) -> T:

@@ -1,4 +1,4 @@
-"""Everything that a step does to an element, written once: unscale and clip, the rule, the moving average."""
+"""Everything that a step does to an element, written once: decode, unscale and clip, the rule, average, encode."""
 
 import functools
 import itertools
@@ -10,12 +10,15 @@ from typing import NamedTuple
 import torch
 
 from steepest import graph, ops
-from steepest.engine import fields
-from steepest.graph import Column, Kind, Level, Program, TraceError, Value
-from steepest.rules import Rule
+from steepest.engine import fields, storage
+from steepest.graph import Column, Kind, Level, Node, Program, TraceError, Value
+from steepest.rules import Rule, _checks
+from steepest.rules._terms import is_zero
 
 PARAM, GRAD = "<param>", "<grad>"  # beside the keys of the state, which no slot can then collide with
-STEP, EMA = "step", "ema"
+STEP, EMA, RESIDUAL = "step", "ema", "param_residual"
+CODES, SCALES = "_codes", "_scales"  # the two keys of a slot in 8 bits end so
+ROUNDINGS = ("stochastic", "nearest", "compensated")
 
 
 class Signals(NamedTuple):
@@ -43,6 +46,16 @@ class Gate:
     skip_nonfinite: bool = False
     loss_scaled: bool = False
 
+    @staticmethod
+    def of(max_grad_norm: Value, skip_nonfinite: bool = False, loss_scaled: bool = False) -> "Gate":
+        if max_grad_norm is None or is_zero(max_grad_norm):
+            return Gate(None, bool(skip_nonfinite), loss_scaled)
+        if not isinstance(max_grad_norm, torch.Tensor):
+            _checks.require(
+                lambda norm: norm is not True and norm > 0, "0 or more, or None", max_grad_norm=max_grad_norm
+            )
+        return Gate(max_grad_norm, bool(skip_nonfinite), loss_scaled)
+
     @property
     def needs_norm(self) -> bool:
         return self.max_grad_norm is not None or self.skip_nonfinite
@@ -65,43 +78,90 @@ class Gate:
 
 
 @dataclass(frozen=True)
+class SlotForm:
+    """What a kernel depends on, of a `Slot`."""
+
+    name: str
+    scalar: bool
+    holds: str
+
+
+class Site(NamedTuple):
+    """What the pipeline knows of one parameter's tensors, beside their values."""
+
+    dtypes: Mapping[str, torch.dtype]
+    place: Value
+    index: Value
+
+
+@dataclass(frozen=True)
 class Pipeline:
     """The step of one group. Its fields may be concrete or traced."""
 
     rule: Rule
-    slots: tuple[tuple[str, bool], ...]  # each slot's name, and whether it is a scalar
+    slots: tuple[SlotForm, ...]
     gate: Gate
-    ema_decay: Value = None
+    ema_decay: Value
+    state_dtype: torch.dtype | None
+    rounding: str
+    differentiable: bool  # then 16-bit values are rounded to nearest, which lets a gradient through
 
     @staticmethod
-    def of(rule: Rule, gate: Gate, ema_decay: Value = None) -> "Pipeline":
-        return Pipeline(rule, tuple([(name, slot.scalar) for name, slot in rule.slots().items()]), gate, ema_decay)
+    def of(
+        rule: Rule,
+        gate: Gate,
+        ema_decay: Value = None,
+        state_dtype: torch.dtype | None = None,
+        rounding: str = "stochastic",
+        differentiable: bool = False,
+    ) -> "Pipeline":
+        slots = tuple([SlotForm(name, slot.scalar, slot.holds) for name, slot in rule.slots().items()])
+        for slot in slots:
+            if slot.name in (STEP, EMA, RESIDUAL) or slot.name.endswith((CODES, SCALES)):
+                raise TraceError(f"{type(rule).__name__} names a slot {slot.name!r}, which is reserved: rename it")
+        return Pipeline(rule, slots, gate, ema_decay, state_dtype, rounding, bool(differentiable))
 
-    def entries(self) -> dict[str, Level]:
-        """The keys of a parameter's state."""
-        slots = {name: Level.TENSOR if scalar else Level.ELEMENT for name, scalar in self.slots}
-        if reserved := slots.keys() & {STEP, EMA}:
-            raise TraceError(f"{type(self.rule).__name__} names a slot {reserved.pop()!r}, which is taken: rename it")
-        return {STEP: Level.TENSOR} | slots | ({} if self.ema_decay is None else {EMA: Level.ELEMENT})
+    def level(self, key: str) -> Level:
+        if key == STEP or any(slot.scalar and slot.name == key for slot in self.slots):
+            return Level.TENSOR
+        return Level.BLOCK if key.endswith(SCALES) else Level.ELEMENT
 
-    def __call__(self, old: Mapping[str, Value], signals: Signals) -> tuple[dict[str, Value], Value]:
+    def __call__(self, old: Mapping[str, Value], signals: Signals, site: Site) -> tuple[dict[str, Value], Value]:
         """The new parameter and state, and the condition under which to keep the old ones."""
         verdict = self.gate.verdict(signals)
-        grad = old[GRAD]
+        param, grad, step = old[PARAM], old[GRAD], old[STEP] + 1
+        if RESIDUAL in old:
+            param = storage.join_weight(param, old[RESIDUAL], site.dtypes[PARAM])
         if verdict.factor is not None:  # in two parts where it would be subnormal in float32
             shift = ops.where(verdict.factor < 2.0**-100, 2.0**-64, 1.0)
             grad = grad * shift * (verdict.factor / shift)
-        step = old[STEP] + 1
-        param, slots = self._checked(
-            self.rule.update(old[PARAM], grad, {name: old[name] for name, _ in self.slots}, step)
-        )
-        new = {PARAM: param, STEP: step, **slots}
+        state = {slot.name: decoded(slot, old) for slot in self.slots}
+        param, state = self._checked(self.rule.update(param, grad, state, step))
+
+        new = {STEP: step}
         if self.ema_decay is not None:
             new[EMA] = ops.lerp(old[EMA], param, 1 - self.ema_decay)
+        noise = storage.Noise(site.place, step, site.index)
+
+        def rounded(key: str, value: Value) -> Value:
+            if site.dtypes[key].itemsize > 2 or self.differentiable:
+                return value
+            return storage.round_stochastically(_for_each(value, old[PARAM]), site.dtypes[key], noise)
+
+        for slot in self.slots:
+            if slot.name in old:
+                new[slot.name] = rounded(slot.name, state[slot.name])
+            else:
+                encoded = storage.CODES[slot.holds].encode(_for_each(state[slot.name], old[PARAM]), noise)
+                new[slot.name + CODES], new[slot.name + SCALES] = encoded
+        if RESIDUAL in old:
+            new[PARAM], new[RESIDUAL] = storage.split_weight(_for_each(param, old[PARAM]), site.dtypes[PARAM])
+        else:
+            new[PARAM] = param if self.rounding == "nearest" else rounded(PARAM, param)
         return new, verdict.skipped
 
     def _checked(self, result: object) -> tuple[Value, Mapping[str, Value]]:
-        declared = sorted([name for name, _ in self.slots])
+        declared = sorted([slot.name for slot in self.slots])
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             found = "something else"
         elif sorted(result[1]) != declared:
@@ -113,6 +173,19 @@ class Pipeline:
             f"{type(self.rule).__name__}.update returned {found}. It must give the new parameter and "
             f"every slot that slots() declares: write `return new_param, {{{wanted}}}`"
         )
+
+
+def decoded(slot: SlotForm, stored: Mapping[str, Value]) -> Value:
+    if slot.name in stored:
+        return stored[slot.name]
+    return storage.CODES[slot.holds].decode(stored[slot.name + CODES], stored[slot.name + SCALES])
+
+
+def _for_each(value: Value, like: Value) -> Value:
+    """A rule may give one number for all elements."""
+    if isinstance(like, Node):
+        return graph.lift(value, Kind.FLOAT)
+    return value if isinstance(value, torch.Tensor) and value.shape == like.shape else torch.zeros_like(like) + value
 
 
 class Settings(NamedTuple):
@@ -129,19 +202,34 @@ class Settings(NamedTuple):
 
 
 def arithmetic_dtype(param: torch.dtype) -> torch.dtype:
-    return torch.float64 if param.to_real() == torch.float64 else torch.float32
+    return torch.float64 if param in (torch.float64, torch.complex128) else torch.float32
+
+
+def dtypes_of(param: torch.Tensor, grad: torch.Tensor, state: Mapping[str, torch.Tensor]) -> dict[str, torch.dtype]:
+    """Of the real numbers in each tensor, in the order of a program's columns."""
+    tensors = {GRAD: grad, PARAM: param, **state}
+    return {key: tensor.real.dtype if tensor.is_complex() else tensor.dtype for key, tensor in tensors.items()}
+
+
+def program_for(
+    structure: Hashable, param: torch.Tensor, grad: torch.Tensor, state: Mapping[str, torch.Tensor]
+) -> Program:
+    return trace(structure, tuple(dtypes_of(param, grad, state).items()))
 
 
 @functools.cache
-def trace(structure: Hashable, dtypes: tuple[torch.dtype, ...]) -> Program:
-    """The program of a pipeline's `structure`, for a gradient, a parameter and its state of `dtypes`."""
+def trace(structure: Hashable, dtypes: tuple[tuple[str, torch.dtype], ...]) -> Program:
+    """The program of a pipeline's `structure`, for tensors of these names and dtypes."""
     index = itertools.count()
     pipeline: Pipeline = fields.join(structure, lambda: graph.number(next(index)))
-    levels = {GRAD: Level.ELEMENT, PARAM: Level.ELEMENT} | pipeline.entries()
-    columns = {name: Column(name, dtype.to_real(), levels[name]) for name, dtype in zip(levels, dtypes, strict=True)}
+    columns = {name: Column(name, dtype, pipeline.level(name)) for name, dtype in dtypes}
     signals = Signals(*map(graph.shared, range(len(Signals._fields))))
-    new, skip = pipeline({name: graph.load(column) for name, column in columns.items()}, signals)
-    stores = {columns[name]: graph.lift(value, Kind.FLOAT) for name, value in new.items()}
+    old = {name: graph.load(column) for name, column in columns.items()}
+    new, skip = pipeline(old, signals, Site(dict(dtypes), graph.place(), graph.index()))
+    stores = {
+        columns[name]: value if isinstance(value, Node) and value.kind is Kind.BITS else graph.lift(value, Kind.FLOAT)
+        for name, value in new.items()
+    }
     for column, node in stores.items():
         if node.level > column.level:
             raise TraceError(

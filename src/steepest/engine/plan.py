@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -11,7 +10,7 @@ import torch
 from steepest.backends import torch as torch_backend
 from steepest.backends.table import Batch, Launcher, Row
 from steepest.engine import eager, routing
-from steepest.engine.pipeline import GRAD, Settings, Signals, trace
+from steepest.engine.pipeline import GRAD, Settings, Signals, dtypes_of, trace
 from steepest.engine.routing import Item, Route
 from steepest.graph import Column, Level, Program, Value
 
@@ -51,7 +50,6 @@ class Plan:
         grads: Sequence[torch.Tensor],
         routes: Sequence[Route],
         settings: Sequence[Settings],
-        differentiable: bool = False,
     ) -> None:
         self._devices = {item.param.device.type for item in items}
         if "cuda" in self._devices and torch.cuda.is_current_stream_capturing():
@@ -59,7 +57,8 @@ class Plan:
                 "this step would make state or tables, and a CUDA graph would make them anew on every replay: "
                 "take one ordinary step, with the same tensors and settings, before the capture"
             )
-        self.items, self.routes, self._differentiable = items, routes, differentiable
+        self.items, self.routes = items, routes
+        self._differentiable = any(group.pipeline.differentiable for group in settings)
         starts = list(itertools.accumulate((len(group.numbers) for group in settings), initial=0))
         programs = [functools.cache(functools.partial(trace, group.structure)) for group in settings]
         sorted_: dict[tuple[str, torch.device], dict[Program, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -69,7 +68,7 @@ class Plan:
             routing.check_writable(item)
             tensors = (item.param, *item.state.values())
             # Traced for the torch back end too, so that a faulty rule fails alike everywhere, and before any write.
-            program = programs[item.group]((grad.dtype, *map(operator.attrgetter("dtype"), tensors)))
+            program = programs[item.group](tuple(dtypes_of(item.param, grad, item.state).items()))
             if route.backend == "torch":
                 self._loose.append(index)
             else:
@@ -78,7 +77,10 @@ class Plan:
 
         def row(item: Item) -> Row:
             return Row(
-                _size(item.param), starts[item.group], [_address(item.param), *map(_address, item.state.values())]
+                _size(item.param),
+                starts[item.group],
+                item.place,
+                [_address(item.param), *map(_address, item.state.values())],
             )
 
         self._fused: list[_Fused] = []
@@ -151,13 +153,13 @@ def norm(tensors: Sequence[torch.Tensor], backend: str) -> torch.Tensor:
     sorted_ = defaultdict(list)
     for tensor in tensors:
         capturing = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-        route = routing.route(Item("a parameter", 0, tensor, {}), tensor, "torch" if capturing else backend)
+        route = routing.route(Item("a parameter", 0, 0, tensor, {}), tensor, "torch" if capturing else backend)
         if route.backend == "torch":
             parts.append(tensor)
         else:
             sorted_[route.backend, tensor.device, tensor.dtype.to_real()].append(tensor)
     for (name, device, dtype), alike in sorted_.items():
-        batch = Batch(_reader(dtype), [Row(_size(tensor), 0, ()) for tensor in alike])
+        batch = Batch(_reader(dtype), [Row(_size(tensor)) for tensor in alike])
         launcher = routing.launcher_class(name)([batch], 0, torch.zeros(1, dtype=torch.float64, device=device))
         launcher.set_addresses(list(map(_address, alike)))
         launcher.measure()

@@ -33,7 +33,7 @@ def _two_steps(backend: str, device: torch.device) -> torch.Tensor:
     pipeline = Pipeline.of(_Trial(), Gate(max_grad_norm=1.0))
     grads = [torch.arange(size, dtype=torch.float32, device=device).cos() for size in _SIZES]
     params = [grad.flip(0) for grad in grads]
-    items = [Item("a scratch tensor", 0, param, state.complete(param, {}, pipeline)) for param in params]
+    items = [Item("a scratch tensor", 0, 0, param, state.fresh(param, pipeline)) for param in params]
     plan = Plan(items, grads, [Route(backend)] * len(items), [Settings.of(pipeline)])
     plan.run(grads)
     plan.run(grads)

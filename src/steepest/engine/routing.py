@@ -10,6 +10,7 @@ import torch
 
 from steepest.backends.table import Launcher
 from steepest.engine import layout
+from steepest.engine.pipeline import CODES
 from steepest.rules import Rule
 
 BACKENDS = ("auto", "llvm", "triton", "torch")
@@ -21,8 +22,9 @@ class Item(NamedTuple):
 
     name: str
     group: int
+    place: int  # among all the parameters; it seeds the rounding noise
     param: torch.Tensor
-    state: Mapping[str, torch.Tensor]  # in the order of its pipeline's entries
+    state: Mapping[str, torch.Tensor]
 
 
 class Route(NamedTuple):
@@ -55,7 +57,7 @@ def check_backend(backend: str, device: torch.device) -> None:
 def check(name: str, param: torch.Tensor, grad: torch.Tensor, rule: Rule) -> None:
     """Raise unless `param` can be stepped with `grad`."""
     for role, tensor in (("", param), ("the gradient of ", grad)):
-        if tensor.dtype.to_real() not in _FLOATS:
+        if tensor.dtype not in _FLOATS and not tensor.is_complex():
             raise TypeError(f"{role}{name} is {tensor.dtype}; it must be a float of 16, 32 or 64 bits, or complex")
     if param.layout is not torch.strided:
         raise RuntimeError(f"{name} has the layout {param.layout}; a parameter must be dense")
@@ -92,7 +94,9 @@ def route(item: Item, grad: torch.Tensor, backend: str) -> Route:
         return Route("torch", "a tensor is not plain memory (a subclass, meta or lazily conjugated)", param.is_meta)
     if not layout.is_dense(param):
         return Route("torch", "the parameter is a view with gaps", expected=False)
-    if not all(layout.same_order(param, tensor) for tensor in tensors if tensor.ndim):
+    if not param.is_contiguous() and any(key.endswith(CODES) for key in item.state):
+        return Route("torch", "8-bit state is in row-major blocks, and the parameter is not row-major", expected=False)
+    if not all(layout.same_order(param, t) if t.shape == param.shape else t.is_contiguous() for t in tensors):
         return Route("torch", "the gradient or state has other strides than the parameter", expected=False)
     if backend != "triton" and (problem := _device_problem(param.device, (param.dtype, grad.dtype))):
         return Route("torch", problem, expected=False)

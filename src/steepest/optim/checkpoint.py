@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from steepest.engine import fields, state
-from steepest.engine.pipeline import Gate, Pipeline
+from steepest.engine.pipeline import RESIDUAL, Gate, Pipeline
 from steepest.optim import options, rates
 from steepest.optim.options import Group
 from steepest.optim.stepper import named_params
@@ -124,6 +124,7 @@ def _match(saved: Sequence[Group], own: Sequence[Group]) -> list[tuple[Group, li
 def _merge(own: Group, saved: Group, rule: type[Rule]) -> Group:
     """The saved settings. What the checkpoint lacks, such as our options in torch's, keeps its value."""
     group = own | {key: _copied(value, own.get(key)) for key, value in saved.items() if key not in _OWN}
+    group["state_dtype"] = own["state_dtype"]  # the state is converted to it
     if ALGORITHM not in saved and rule.__name__ == "AdamW":
         group["decoupled_weight_decay"] = True  # as torch's AdamW does with a checkpoint of Adam
     if rates.RELATIVE not in saved and "initial_lr" in saved:
@@ -139,18 +140,30 @@ def _copied(value: Any, own: Any) -> Any:
 
 def _read_state(name: str, param: torch.Tensor, saved: Mapping[str, Any], pipeline: Pipeline) -> dict[str, Any]:
     saved = {key: value for key, value in saved.items() if value is not None}
-    missing = [slot for slot, _ in pipeline.slots if slot not in saved]
-    if missing and saved.keys() - pipeline.entries().keys():
+    missing = [slot.name for slot in pipeline.slots if not state.has(saved, slot)]
+    others = saved.keys() - set(state.known_keys(pipeline))
+    if missing and others:
         raise ValueError(f"the checkpoint is of another algorithm: {name} has the state {list(saved)}, not {missing}")
     try:
         state.check(name, param, saved, pipeline, devices=False)
     except ValueError as error:
         raise ValueError(f"the checkpoint does not fit: {error}") from None
-    levels = pipeline.entries()
     with torch.no_grad():
-        return {
-            key: state.conform(value, levels[key], param, state.dtype_of(key, levels[key], param), copy=True)
-            if key in levels
-            else copy.deepcopy(value)
-            for key, value in saved.items()
-        }
+        return state.converted(param, saved, pipeline, copy=True) | {key: copy.deepcopy(saved[key]) for key in others}
+
+
+def expanded(state_dict: dict[str, Any], rule: type[Rule], groups: Sequence[Group]) -> dict[str, Any]:
+    """`state_dict` with every slot as torch's class keeps it."""
+    keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+    states = dict(state_dict["state"])
+    pipelines = [options.pipeline_of(rule, group, Gate()) for group in groups]
+    for (_, index, param), key in zip(named_params(groups), keys, strict=True):
+        if key in states:
+            saved, entries = states[key], dict(states[key])
+            for slot in pipelines[index].slots:
+                if state.has(saved, slot):
+                    entries = {name: value for name, value in entries.items() if name not in state.keys_of(slot)}
+                    entries |= state.convert(slot, saved, param.detach(), state.dtype_of(slot, param, None))
+            entries.pop(RESIDUAL, None)
+            states[key] = entries
+    return {"state": states, "param_groups": [group | {"state_dtype": None} for group in state_dict["param_groups"]]}

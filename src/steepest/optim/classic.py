@@ -81,7 +81,7 @@ class Adagrad(Optimizer):
     def _unborn(self) -> dict[int, tuple[Tensor, dict[str, Tensor]]]:
         pipelines = [pipeline_of(rules.Adagrad, group, Gate()) for group in self.param_groups]
         return {
-            index: (param, state.complete(param, {}, pipelines[group]))
+            index: (param, state.fresh(param.detach(), pipelines[group]))
             for index, (_, group, param) in enumerate(named_params(self.param_groups))
             if not self.state.get(param)
         }

@@ -26,7 +26,7 @@ def explain(title: str, stepper: Stepper, groups: Sequence[Group], states: Mappi
             route = routing.DIFFERENTIABLE
         else:
             route = routing.route(
-                Item(name, index, param, {}), param if param.grad is None else param.grad, stepper.backend
+                Item(name, index, 0, param, {}), param if param.grad is None else param.grad, stepper.backend
             )
         served[route, param.device, param.dtype].append((name, param))
 

@@ -60,7 +60,7 @@ class Optimizer(torch.optim.Optimizer):
         capturable: Accepted as in torch; every step is capturable.
         differentiable: Let autograd record the step, which then runs on the torch back end.
         fused: Tell `GradScaler` that the step unscales and skips by itself. The kernels run either way.
-        **settings: `max_grad_norm`, `skip_nonfinite`, `ema_decay` and `backend`.
+        **settings: `max_grad_norm`, `skip_nonfinite`, `ema_decay`, `state_dtype`, `rounding` and `backend`.
     """
 
     def __init__(
@@ -78,6 +78,9 @@ class Optimizer(torch.optim.Optimizer):
         for name in settings.keys() - Options.__annotations__.keys():
             known = [*Options.__annotations__, *flags, *fields.names(type(rule))]
             raise TypeError(f"{type(self).__name__} takes no option {name!r}; {options.nearest(name, known)}")
+        fields.check_rule(rule)
+        for name in {*flags, *Options.__annotations__, "params", "param_names"} & set(fields.names(type(rule))):
+            raise TypeError(f"{type(rule).__name__} has a field {name!r}, which every group uses already: rename it")
         self._stepper = Stepper(type(rule), settings.pop("backend", "auto"))
         if fused:
             self._step_supports_amp_scaling = True
@@ -177,6 +180,10 @@ class Optimizer(torch.optim.Optimizer):
         # Ahead of the user's hooks, which may change the layout.
         with self.register_state_dict_post_hook(lambda _, saved: checkpoint.portable(saved), prepend=True):
             return super().state_dict()
+
+    def torch_state_dict(self) -> dict[str, Any]:
+        """`state_dict()` with compact state expanded, for torch's class."""
+        return checkpoint.expanded(self.state_dict(), self._stepper.rule, self.param_groups)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take a copy of a checkpoint of this class or torch's. If it does not fit, raise and change nothing."""

@@ -4,10 +4,11 @@ import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
+import torch
+
 from steepest.engine import fields
-from steepest.engine.pipeline import Gate, Pipeline, Settings
+from steepest.engine.pipeline import ROUNDINGS, Gate, Pipeline, Settings
 from steepest.rules import Rule, _checks
-from steepest.rules._terms import is_zero
 
 Group = dict[str, Any]
 
@@ -21,12 +22,25 @@ class Options(TypedDict, total=False):
     """A step with an inf or NaN in any gradient changes nothing."""
     ema_decay: float | None
     """Keep a moving average of the weights, for `ema_weights()`."""
+    state_dtype: torch.dtype | None
+    """`torch.float32`, `torch.bfloat16` or `torch.int8`. `None`: the parameter's dtype, but float32 for float16."""
+    rounding: Literal["stochastic", "nearest", "compensated"]
+    """How 16-bit weights are stored. `"compensated"` keeps 16 more bits of each in the state."""
     backend: Literal["auto", "llvm", "triton", "torch"]
     """What runs the step. Asking for one that cannot run here is an error."""
 
 
-DEFAULTS: Group = {"max_grad_norm": None, "skip_nonfinite": False, "ema_decay": None}
+DEFAULTS: Group = {
+    "max_grad_norm": None,
+    "skip_nonfinite": False,
+    "ema_decay": None,
+    "state_dtype": None,
+    "rounding": "stochastic",
+}
 """The options that are keys of every group. `backend` belongs to the machine, and is not saved."""
+
+
+_STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.int8)
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
@@ -43,30 +57,42 @@ def check_groups(rule: type[Rule], groups: Sequence[Mapping[str, Any]]) -> None:
         for name in (*fields.flags(rule), "skip_nonfinite"):
             if isinstance(group[name], str):
                 raise ValueError(f"{name} must be True or False, got {group[name]!r}")
-        if group["max_grad_norm"] is not None:
-            _checks.require(lambda norm: norm >= 0, "0 or more, or None", max_grad_norm=group["max_grad_norm"])
         if group["ema_decay"] is not None:
-            _checks.require(lambda decay: 0 <= decay < 1, "at least 0 and below 1", ema_decay=group["ema_decay"])
+            is_decay = lambda decay: decay is not False and 0 <= decay < 1  # noqa: E731
+            _checks.require(is_decay, "at least 0 and below 1, or None", ema_decay=group["ema_decay"])
     gate_of(groups)
+    for group in groups:
+        _check_storage(group)
+
+
+def _check_storage(group: Mapping[str, Any]) -> None:
+    if group["state_dtype"] not in _STATE_DTYPES:
+        raise ValueError(f"state_dtype must be one of {_STATE_DTYPES}, got {group['state_dtype']!r}")
+    if group["rounding"] not in ROUNDINGS:
+        raise ValueError(f"rounding must be one of {ROUNDINGS}, got {group['rounding']!r}")
+    compact = group["state_dtype"] in (torch.bfloat16, torch.int8)
+    if group["differentiable"] and (group["state_dtype"] == torch.int8 or group["rounding"] == "compensated"):
+        raise ValueError("differentiable=True cannot pass a gradient through int8 state or compensated rounding")
+    if compact and any(param.is_complex() for param in group["params"]):
+        raise ValueError(
+            f"state_dtype={group['state_dtype']} has no complex form: give complex parameters a group without it"
+        )
 
 
 def gate_of(groups: Sequence[Mapping[str, Any]], loss_scaled: bool = False) -> Gate:
-    found = [(_or_none(group["max_grad_norm"]), bool(group["skip_nonfinite"])) for group in groups]
-    for other in found:
-        if other != found[0]:
+    first, *others = (Gate.of(group["max_grad_norm"], group["skip_nonfinite"], loss_scaled) for group in groups)
+    for other in others:
+        if other != first:
             raise ValueError(
-                "max_grad_norm and skip_nonfinite act on all gradients together, "
-                f"so every group must have the same; got {found[0]} and {other}"
+                "max_grad_norm and skip_nonfinite act on all gradients together, so every group must have the same; "
+                f"got {first.max_grad_norm, first.skip_nonfinite} and {other.max_grad_norm, other.skip_nonfinite}"
             )
-    return Gate(*found[0], loss_scaled)
-
-
-def _or_none(limit: Any) -> Any:
-    return None if limit is None or is_zero(limit) else limit
+    return first
 
 
 def pipeline_of(rule: type[Rule], group: Mapping[str, Any], gate: Gate) -> Pipeline:
-    return Pipeline.of(fields.unchecked(rule, group), gate, group["ema_decay"])
+    storage = group["state_dtype"], group["rounding"], group["differentiable"]
+    return Pipeline.of(fields.unchecked(rule, group), gate, group["ema_decay"], *storage)
 
 
 def settings_of(rule: type[Rule], groups: Sequence[Mapping[str, Any]], loss_scaled: bool) -> list[Settings]:

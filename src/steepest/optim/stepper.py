@@ -74,7 +74,7 @@ class Stepper:
             return
         old, new = self._settings, options.settings_of(self.rule, groups, loss_scaled)
         differentiable = any(group["differentiable"] for group in groups)
-        if self.plan and self._watch and differentiable == self._differentiable and _same_structures(old, new):
+        if self.plan and self._watch and _same_structures(old, new):
             self.plan.adopt(new)
         else:
             self._watch = None
@@ -85,24 +85,27 @@ class Stepper:
         """Check everything first: `states` is written only once nothing can fail."""
         items, grads = [], []
         made: dict[torch.Tensor, dict[str, torch.Tensor]] = {}
-        for name, index, param in named_params(groups):
+        for place, (name, index, param) in enumerate(named_params(groups)):
             if (grad := param.grad) is not None:
                 pipeline, entries = self._settings[index].pipeline, states.get(param, {})
                 routing.check(name, param, grad, pipeline.rule)
                 state.check(name, param, entries, pipeline)
                 if param not in made:
                     made[param] = state.complete(param, entries, pipeline)
-                items.append(Item(name, index, param, made[param]))
+                items.append(Item(name, index, place, param, made[param]))
                 grads.append(grad)
         if self._differentiable:
             routes = [routing.DIFFERENTIABLE] * len(items)
         else:
             routes = routing.route_all(items, grads, self.backend)
-        plan = Plan(items, grads, routes, self._settings, self._differentiable)
+        plan = Plan(items, grads, routes, self._settings)
         for message in routing.surprises(items, routes, self._warned):
             warnings.warn(message, stacklevel=2)
-        for param, entries in made.items():
-            states[param].update(entries)
+        for item in items:
+            entries = states[item.param]
+            for key in entries.keys() & state.known_keys(self._settings[item.group].pipeline) - item.state.keys():
+                del entries[key]  # another form of a slot
+            entries.update(item.state)
         return plan, grads
 
     def report(self) -> StepReport:

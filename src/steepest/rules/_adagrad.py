@@ -26,7 +26,7 @@ class Adagrad(Rule):
         _checks.non_negative(initial_accumulator_value=self.initial_accumulator_value, eps_root=self.eps_root)
 
     def slots(self) -> dict[str, Slot]:
-        return {"sum": Slot(init=self.initial_accumulator_value)}
+        return {"sum": Slot(init=self.initial_accumulator_value, holds="squared")}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay)
@@ -56,7 +56,7 @@ class Adadelta(Rule):
         _checks.fraction(rho=self.rho)
 
     def slots(self) -> dict[str, Slot]:
-        return {"square_avg": Slot(), "acc_delta": Slot()}
+        return {"square_avg": Slot(holds="squared"), "acc_delta": Slot(holds="squared")}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay)
@@ -84,7 +84,9 @@ class RMSprop(Rule):
 
     def slots(self) -> dict[str, Slot]:
         momentum = {} if is_zero(self.momentum) else {"momentum_buffer": Slot()}
-        return {"square_avg": Slot()} | momentum | ({"grad_avg": Slot()} if self.centered else {})
+        if self.centered:  # the variance is a small difference of these two, which rounding would swamp
+            return {"square_avg": Slot(holds="exact")} | momentum | {"grad_avg": Slot(holds="exact")}
+        return {"square_avg": Slot(holds="squared")} | momentum
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay)

@@ -23,7 +23,7 @@ class _Moments(Rule):
         _checks.betas(self.betas)
 
     def slots(self) -> dict[str, Slot]:
-        return {"exp_avg": Slot(), "exp_avg_sq": Slot()}
+        return {"exp_avg": Slot(), "exp_avg_sq": Slot(holds="squared")}
 
     def _moments(self, grad: Value, state: Slots) -> dict[str, Value]:
         return {
@@ -50,7 +50,7 @@ class Adam(_Moments):
         _checks.non_negative(eps_root=self.eps_root)
 
     def slots(self) -> dict[str, Slot]:
-        return super().slots() | ({"max_exp_avg_sq": Slot()} if self.amsgrad else {})
+        return super().slots() | ({"max_exp_avg_sq": Slot(holds="squared")} if self.amsgrad else {})
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay, self.decoupled_weight_decay)
@@ -80,7 +80,7 @@ class Adamax(_Moments):
     maximize: bool = False
 
     def slots(self) -> dict[str, Slot]:
-        return {"exp_avg": Slot(), "exp_inf": Slot()}
+        return {"exp_avg": Slot(), "exp_inf": Slot(holds="positive")}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         beta1, beta2 = self.betas

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import torch
 
@@ -20,10 +20,17 @@ class Slot:
     Args:
         init: Its first value: a number, or a function of the parameter.
         scalar: One number for the whole parameter, instead of one for each element.
+        holds: What compact state must know of its values: `"signed"`; `"positive"`, never negative and perhaps
+            divided by; `"squared"`, the same but under a square root; `"exact"`, never to be compact.
     """
 
     init: float | torch.Tensor | Callable[[torch.Tensor], Value] = 0.0
     scalar: bool = False
+    holds: Literal["signed", "positive", "squared", "exact"] = "signed"
+
+    def __post_init__(self) -> None:
+        if self.holds not in ("signed", "positive", "squared", "exact"):
+            raise ValueError(f"holds must be 'signed', 'positive', 'squared' or 'exact', got {self.holds!r}")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from steepest.graph import Value
 
 
-def require(test: Callable[[float], bool], wanted: str, **values: Value) -> None:
+def require(test: Callable[[Value], bool], wanted: str, **values: Value) -> None:
     """Raise a `ValueError` that names the first of `values` to fail `test`."""
     for name, value in values.items():
         if isinstance(value, torch.Tensor):

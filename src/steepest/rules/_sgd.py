@@ -61,7 +61,7 @@ class ASGD(Rule):
         _checks.non_negative(lr=self.lr, lambd=self.lambd, alpha=self.alpha, t0=self.t0, weight_decay=self.weight_decay)
 
     def slots(self) -> dict[str, Slot]:
-        return {"eta": Slot(init=self.lr, scalar=True), "mu": Slot(init=1.0, scalar=True), "ax": Slot()}
+        return {"eta": Slot(init=self.lr, scalar=True), "mu": Slot(init=1.0, scalar=True), "ax": Slot(holds="exact")}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay)

@@ -1,11 +1,21 @@
 """A graph's operations and a tensor's dtypes, as LLVM instructions on scalars or vectors."""
 
+from collections.abc import Callable
+
 import torch
 
+from steepest.backends.llvm import elementary
 from steepest.backends.llvm.ir import F64, I32, Function, Type, Val, constant
-from steepest.graph import Kind, Node
+from steepest.graph import Kind, Level, Node, ordered
 
-STORAGE = {torch.float64: "double", torch.float32: "float", torch.float16: "half", torch.bfloat16: "i16"}
+STORAGE = {
+    torch.float64: "double",
+    torch.float32: "float",
+    torch.float16: "half",
+    torch.bfloat16: "i16",
+    torch.int16: "i16",
+    torch.int8: "i8",
+}
 
 _BINARY = {
     "add": "fadd contract",
@@ -22,17 +32,28 @@ _BINARY = {
     "eq": "fcmp oeq",
     "ne": "fcmp une",
 }
+_ON_INTEGERS = {"add": "add", "sub": "sub", "mul": "mul", "shl": "shl", "shr": "lshr"}
+_CONVERSIONS: dict[str, Callable[[Function, Val, str], Val]] = {
+    "to_bits": lambda f, value, _: f.cast("bitcast", resize(f, value, "float"), "i32"),
+    "from_bits": lambda f, value, scalar: resize(f, f.cast("bitcast", value, "float"), scalar),
+    "to_int": lambda f, value, _: f.cast("trunc", f.cast("fptosi", value, "i64"), "i32"),
+    "to_float": lambda f, value, scalar: f.cast("sitofp", value, scalar),
+}
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt"}
 
 
 def type_of(node: Node, floats: Type) -> Type:
-    return floats if node.kind is Kind.FLOAT else floats.of("i1")
+    return floats if node.kind is Kind.FLOAT else floats.of("i1" if node.kind is Kind.BOOL else "i32")
 
 
 def operate(f: Function, node: Node, args: list[Val], floats: Type) -> Val:
     """Emit a node that is no input. `floats` is the type of its floating-point values."""
     if node.op == "constant":
         return constant(type_of(node, floats), node.detail)
+    if node.op in _CONVERSIONS:
+        return _CONVERSIONS[node.op](f, args[0], floats.scalar)
+    if node.op in _ON_INTEGERS and node.kind is Kind.BITS:
+        return f.binary(_ON_INTEGERS[node.op], *args)
     if node.op in _BINARY:
         return f.binary(_BINARY[node.op], *args)
     if node.op == "where":
@@ -41,7 +62,14 @@ def operate(f: Function, node: Node, args: list[Val], floats: Type) -> Val:
         return f.emit(floats, f"fneg {args[0]}")
     if node.op in _INTRINSICS:
         return f.external(floats, f"llvm.{_INTRINSICS[node.op]}.{floats.suffix}", *args)
-    return _from_c_library(f, node.op, args)
+    if floats.scalar == "double":
+        return _from_c_library(f, node.op, args)
+    values = {Node("given", (), Kind.FLOAT, Level.ELEMENT): arg for arg in args}
+    result = elementary.FUNCTIONS[node.op](*values)
+    for part in ordered([result]):
+        if part not in values:
+            values[part] = operate(f, part, [values[arg] for arg in part.args], floats)
+    return values[result]
 
 
 def _from_c_library(f: Function, name: str, args: list[Val]) -> Val:
@@ -50,8 +78,7 @@ def _from_c_library(f: Function, name: str, args: list[Val]) -> Val:
         return f.external(F64, name, *args)
     result = Val(type_, "poison")
     for lane in (constant(I32, lane) for lane in range(type_.lanes)):
-        scalars = [resize(f, f.emit(Type(type_.scalar), f"extractelement {arg}, {lane}"), "double") for arg in args]
-        value = resize(f, f.external(F64, name, *scalars), type_.scalar)
+        value = f.external(F64, name, *(f.emit(F64, f"extractelement {arg}, {lane}") for arg in args))
         result = f.emit(type_, f"insertelement {result}, {value}, {lane}")
     return result
 
@@ -64,13 +91,18 @@ def resize(f: Function, value: Val, scalar: str) -> Val:
 
 def load(f: Function, dtype: torch.dtype, pointer: Val, index: Val | int, floats: Type) -> Val:
     value = f.load(floats.of(STORAGE[dtype]), pointer, index)
+    if not dtype.is_floating_point:
+        return f.cast("sext", value, "i32")
     if dtype == torch.bfloat16:
         value = f.cast("bitcast", f.binary("shl", f.cast("zext", value, "i32"), 16), "float")
     return resize(f, value, floats.scalar)
 
 
 def store(f: Function, dtype: torch.dtype, pointer: Val, index: Val | int, value: Val) -> None:
-    """Store `value`, rounded to nearest."""
+    """Store a float rounded to nearest, or the low bits of an integer."""
+    if value.type.scalar == "i32":
+        f.store(f.cast("trunc", value, f"i{8 * dtype.itemsize}"), pointer, index)
+        return
     if dtype != torch.float64:
         value = resize(f, value, "float")
     if dtype == torch.float16:
@@ -90,4 +122,6 @@ def to_coefficient(f: Function, value: Val) -> Val:
 
 
 def from_coefficient(f: Function, node: Node, value: Val, scalar: str) -> Val:
+    if node.kind is Kind.BITS:
+        return f.cast("fptoui", value, "i32")
     return resize(f, value, scalar) if node.kind is Kind.FLOAT else f.binary("fcmp une", value, 0)

@@ -12,14 +12,13 @@ from typing import NamedTuple
 import torch
 
 from steepest.backends import table
-from steepest.backends.llvm import arithmetic
+from steepest.backends.llvm import arithmetic, body
 from steepest.backends.llvm.arithmetic import STORAGE
 from steepest.backends.llvm.ir import F64, I32, I64, PTR, VOID, Function, Module, Type, Val, constant
 from steepest.backends.llvm.target import Target
-from steepest.graph import Column, Level, Node, Program
+from steepest.graph import BLOCK, Column, Level, Node, Program
 
 CHUNK = 1 << 16
-_PREFETCH_BYTES = 512
 _NORM_STREAMS = 4  # one stream of reads cannot keep the memory busy
 _FLUSH_SUBNORMALS = 0x8040  # MXCSR's FTZ and DAZ bits
 
@@ -96,14 +95,6 @@ def _flushing_subnormals(f: Function, target: Target) -> Iterator[None]:
     f.external(VOID, "llvm.x86.sse.ldmxcsr", saved)
 
 
-def _prefetch(f: Function, pointer: Val, index: Val, dtype: torch.dtype, lanes: int) -> None:
-    """The processor's own prefetcher stops at each page's end. A prefetch past the tensor's end cannot fault."""
-    here = f.at(pointer, STORAGE[dtype], index)
-    for line in range(0, lanes * dtype.itemsize, 64):
-        read, keep, data = (constant(I32, flag) for flag in (0, 3, 1))
-        f.external(VOID, "llvm.prefetch.p0", f.at(here, "i8", _PREFETCH_BYTES + line), read, keep, data)
-
-
 def norm(dtype: torch.dtype, target: Target) -> str:
     """`worker` sums each chunk's squares. `serial` then writes the root of all sums so far to `shared[0]`."""
     module = _module(target)
@@ -123,7 +114,7 @@ def norm(dtype: torch.dtype, target: Target) -> str:
         streams = [f.at(source, STORAGE[dtype], f.binary("mul", length, part)) for part in range(_NORM_STREAMS)]
         with f.loop(0, length, vector.lanes) as index:
             for total, stream in zip(totals, streams, strict=True):
-                _prefetch(f, stream, index, dtype, vector.lanes)
+                body.prefetch(f, stream, index, dtype, vector.lanes)
                 add_square(f, total, arithmetic.load(f, dtype, stream, index, vector))
         with f.loop(f.binary("mul", length, _NORM_STREAMS), count) as index:
             add_square(f, rest, arithmetic.load(f, dtype, source, index, F64))
@@ -149,9 +140,8 @@ def step(program: Program, target: Target) -> str:
     columns = [column for column in program.columns if column.level > Level.TENSOR]
     with module.function("serial", PTR) as f, f.loop(0, _field(f, I64, Job.ROW_COUNT)) as index:
         _prologue(_Row(f, index), program)
-    with module.function("body", PTR, I64, *[PTR] * len(columns)) as f:
-        coefficients, count, *pointers = f.args
-        _body(f, program, floats, coefficients, count, dict(zip(columns, pointers, strict=True)))
+    with module.function("body", PTR, I64, I64, *[PTR] * len(columns)) as f:
+        body.Body(f, program, floats, columns).emit()
     with module.function("worker", PTR) as f, _flushing_subnormals(f, target), _each_chunk(f) as (_, row, start, count):
         skip = constant(F64, 0)
         if program.skip is not None:
@@ -159,8 +149,8 @@ def step(program: Program, target: Target) -> str:
         with f.when(f.binary("fcmp oeq", skip, 0)):
             with f.when(f.binary("icmp eq", start, 0)):
                 _store_scalars(row, program)
-            pointers = [f.at(row.address(program.columns.index(c)), STORAGE[c.dtype], start) for c in columns]
-            _chunk(row, program, floats.lanes, count, dict(zip(columns, pointers, strict=True)))
+            addresses = {column: row.address(program.columns.index(column)) for column in columns}
+            _chunk(row, program, BLOCK if program.has_blocks else floats.lanes, start, count, addresses)
     return str(module)
 
 
@@ -173,6 +163,8 @@ def _prologue(row: _Row, program: Program) -> None:
             values[node] = f.load(F64, numbers, node.detail)
         elif node.op == "shared":
             values[node] = f.load(F64, _field(f, PTR, Job.SHARED), node.detail)
+        elif node.op == "place":
+            values[node] = f.cast("trunc", row.word(I64, table.PLACE), "i32")
         elif node.op == "load":
             values[node] = arithmetic.load(
                 f, node.detail.dtype, row.address(program.columns.index(node.detail)), 0, F64
@@ -190,44 +182,27 @@ def _store_scalars(row: _Row, program: Program) -> None:
         arithmetic.store(row.f, column.dtype, row.address(program.columns.index(column)), 0, value)
 
 
-def _chunk(row: _Row, program: Program, lanes: int, count: Val, pointers: dict[Column, Val]) -> None:
-    """Whole vectors in place. The rest goes through the same code, in copies padded with their last element."""
+def _chunk(row: _Row, program: Program, unit: int, start: Val, count: Val, addresses: dict[Column, Val]) -> None:
+    """Whole units in place. The rest goes through the same code, in copies padded with their last element."""
     f, coefficients = row.f, row.coefficients(program)
-    full = f.binary("and", count, -lanes)
-    f.call(VOID, "body", coefficients, full, *pointers.values())
-    rest = f.binary("sub", count, full)
+
+    def pointers(first: Val) -> dict[Column, Val]:
+        offsets = {Level.ELEMENT: first, Level.BLOCK: f.binary("udiv", first, BLOCK)}
+        return {column: f.at(base, STORAGE[column.dtype], offsets[column.level]) for column, base in addresses.items()}
+
+    full = f.binary("and", count, -unit)
+    f.call(VOID, "body", coefficients, start, full, *pointers(start).values())
+    first, rest = f.binary("add", start, full), f.binary("sub", count, full)
     with f.when(f.binary("icmp sgt", rest, 0)):
-        raw = {column: Type(f"i{8 * column.dtype.itemsize}") for column in pointers}
-        copies = {column: f.local(Type(raw[column].scalar, lanes)) for column in pointers}
-        with f.loop(0, lanes) as lane:
-            index = f.minimum(f.binary("add", full, lane), f.binary("sub", count, 1))
+        tail = pointers(first)
+        raw = {column: Type(f"i{8 * column.dtype.itemsize}") for column in tail if column.level is Level.ELEMENT}
+        copies = {column: f.local(Type(type_.scalar, unit)) for column, type_ in raw.items()}
+        with f.loop(0, unit) as lane:
+            index = f.minimum(lane, f.binary("sub", rest, 1))
             for column, copy in copies.items():
-                f.store(f.load(raw[column], pointers[column], index), copy, lane)
-        f.call(VOID, "body", coefficients, constant(I64, lanes), *copies.values())
+                f.store(f.load(raw[column], tail[column], index), copy, lane)
+        f.call(VOID, "body", coefficients, first, constant(I64, unit), *(tail | copies).values())
         with f.loop(0, rest) as lane:
             for column, copy in copies.items():
                 if column in program.stores:
-                    f.store(f.load(raw[column], copy, lane), pointers[column], f.binary("add", full, lane))
-
-
-def _body(
-    f: Function, program: Program, floats: Type, coefficients: Val, count: Val, pointers: dict[Column, Val]
-) -> None:
-    values: dict[Node, Val] = {}
-    for node in program.body:
-        if node in program.coefficients:
-            value = f.load(F64, coefficients, program.coefficients[node])
-            values[node] = f.splat(arithmetic.from_coefficient(f, node, value, floats.scalar), floats.lanes)
-    with f.loop(0, count, floats.lanes) as index:
-        for column, pointer in pointers.items():
-            _prefetch(f, pointer, index, column.dtype, floats.lanes)
-        for node in program.body:
-            if node in values:
-                continue
-            if node.op == "load":
-                values[node] = arithmetic.load(f, node.detail.dtype, pointers[node.detail], index, floats)
-            else:
-                values[node] = arithmetic.operate(f, node, [values[arg] for arg in node.args], floats)
-        for column, pointer in pointers.items():
-            if column in program.stores:
-                arithmetic.store(f, column.dtype, pointer, index, values[program.stores[column]])
+                    f.store(f.load(raw[column], copy, lane), tail[column], lane)

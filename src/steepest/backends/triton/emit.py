@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from steepest.backends import table
-from steepest.graph import Column, Kind, Level, Node, Program
+from steepest.graph import BLOCK, Column, Kind, Level, Node, Program
 
 CHUNK = 2048
 NORM_CHUNK = 16384
@@ -21,6 +21,8 @@ _STORAGE = {
     torch.float32: "tl.float32",
     torch.float16: "tl.float16",
     torch.bfloat16: "tl.uint16",  # converted by hand, because the interpreter's conversion truncates
+    torch.int16: "tl.int16",
+    torch.int8: "tl.int8",
 }
 _FORMS = {
     "add": "{} + {}",
@@ -40,6 +42,12 @@ _FORMS = {
     "abs": "tl.abs({})",
     "sqrt": "tl.sqrt({})",
     "where": "tl.where({}, {}, {})",
+    "shl": "{} << {}",
+    "shr": "{} >> {}",
+    "to_bits": "{}.to(tl.float32).to(tl.uint32, bitcast=True)",
+    "from_bits": "{}.to(tl.float32, bitcast=True).to({floats})",
+    "to_int": "{}.to(tl.int64).to(tl.uint32)",
+    "to_float": "{}.to(tl.int32, bitcast=True).to({floats})",
 }
 _EXACT_FLOAT32 = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}  # the plain forms are approximate
 
@@ -61,14 +69,16 @@ def _pointers(**types: str) -> list[str]:
 
 
 def _loaded(dtype: torch.dtype, raw: str, floats: str) -> str:
+    if not dtype.is_floating_point:
+        return f"{raw}.to(tl.int32).to(tl.uint32, bitcast=True)"
     if dtype == torch.bfloat16:
         raw = f"({raw}.to(tl.uint32) << 16).to(tl.float32, bitcast=True)"
     return f"{raw}.to({floats})"
 
 
-def _stored(dtype: torch.dtype, value: str) -> str:
-    """`value`, rounded to nearest."""
-    if dtype.itemsize > 2:
+def _stored(dtype: torch.dtype, value: str, kind: Kind = Kind.FLOAT) -> str:
+    """A float rounded to nearest, or the low bits of an integer."""
+    if dtype.itemsize > 2 or kind is Kind.BITS:
         return f"{value}.to({_STORAGE[dtype]})"
     if dtype == torch.float16:
         return f"{value}.to(tl.float32).to(tl.float16)"
@@ -88,10 +98,11 @@ def _operations(
         elif node.op == "constant" and node.kind is Kind.FLOAT:
             expression = f"tl.full((), float('{node.detail!r}'), tl.float64).to({floats})"
         elif node.op == "constant":
-            expression = f"tl.full((), {int(node.detail)}, tl.int1)"
+            expression = f"tl.full((), {node.detail % 2**32}, tl.{'int1' if node.kind is Kind.BOOL else 'uint32'})"
         else:
             args = [names[arg] for arg in node.args]
-            expression = forms[node.op].format(*args) if node.op in forms else f"libdevice.{node.op}({', '.join(args)})"
+            form = forms.get(node.op, f"libdevice.{node.op}({', '.join(['{}'] * len(args))})")
+            expression = form.format(*args, floats=floats)
         lines.append(f"{names[node]} = {expression}")
     return lines
 
@@ -116,6 +127,8 @@ def prologue(program: Program) -> str:
     def given(node: Node) -> str | None:
         if node.op == "number":
             return f"tl.load(numbers_ + tl.load(words + {table.NUMBERS}) + {node.detail})"
+        if node.op == "place":
+            return f"tl.load(words + {table.PLACE}).to(tl.uint32)"
         if node.op == "shared":
             return f"tl.load(shared_ + {node.detail})"
         if node.op == "load":
@@ -147,28 +160,52 @@ def body(program: Program) -> str:
 
     def path(full: bool) -> list[str]:
         floats, prefix = _STORAGE[program.dtype], "f" if full else "m"
-        mask = "" if full else ", mask=lane < count"
+        names = {node: f"{prefix}{index}" for index, node in enumerate(program.body)}
+
+        def access(column: Column, *value: str) -> str:
+            offset, first = ("lane", "lane") if column.level is Level.ELEMENT else ("block", f"block * {BLOCK}")
+            return ", ".join(
+                [f"{prefix}{columns[column]} + {offset}", *value, *([] if full else [f"mask={first} < count"])]
+            )
 
         def given(node: Node) -> str | None:
             if node in program.coefficients:
-                return f"{coefficient(node)}.to({floats})" if node.kind is Kind.FLOAT else f"{coefficient(node)} != 0"
+                as_kind = {Kind.FLOAT: f".to({floats})", Kind.BOOL: " != 0", Kind.BITS: ".to(tl.int64).to(tl.uint32)"}
+                return coefficient(node) + as_kind[node.kind]
             if node.op == "load":
-                return _loaded(node.detail.dtype, f"tl.load({prefix}{columns[node.detail]} + lane{mask})", floats)
+                return _loaded(node.detail.dtype, f"tl.load({access(node.detail)})", floats)
+            if node.op == "index":
+                return "start.to(tl.uint32) + lane.to(tl.uint32)"
+            if node.op == "block_max":  # floats that are not negative are ordered like their bits, NaN above all
+                words = _FORMS["to_bits"].format(names[node.args[0]])
+                words = words if full else f"tl.where(lane < count, {words}, 0)"
+                return _FORMS["from_bits"].format(f"tl.max({words}, axis=1, keep_dims=True)", floats=floats)
             return None
 
         lines = []
         for column, name in columns.items():
             pointer = _pointer(name, _STORAGE[column.dtype])
-            lines.append(f"{prefix}{name} = " + (f"tl.multiple_of({pointer}, 16)" if full else pointer))
-        names = {node: f"{prefix}{index}" for index, node in enumerate(program.body)}
+            aligned = full and column.level is Level.ELEMENT
+            lines.append(f"{prefix}{name} = " + (f"tl.multiple_of({pointer}, 16)" if aligned else pointer))
         lines += _operations(program.body, names, floats, given)
-        for column, name in columns.items():
-            if column in program.stores:
-                lines.append(
-                    f"tl.store({prefix}{name} + lane, {_stored(column.dtype, names[program.stores[column]])}{mask})"
-                )
+        if program.has_blocks:
+            lines.append("tl.debug_barrier()")  # a block's threads all read its old value before one replaces it
+        for column in columns:
+            if (node := program.stores.get(column)) is not None:
+                lines.append(f"tl.store({access(column, _stored(column.dtype, names[node], node.kind))})")
         return lines
 
+    def first_address(column: Column) -> str:
+        offset = "start" if column.level is Level.ELEMENT else f"start // {BLOCK}"
+        return f"{columns[column]} = {_address(program, column)} + {offset} * {column.dtype.itemsize}"
+
+    lanes = [f"lane = tl.arange(0, {CHUNK})"]
+    if program.has_blocks:
+        lanes = [
+            f"block = tl.arange(0, {CHUNK // BLOCK})[:, None]",
+            f"lane = block * {BLOCK} + tl.arange(0, {BLOCK})[None, :]",
+        ]
+    addresses = " | ".join(name for column, name in columns.items() if column.level is Level.ELEMENT)
     scalars = [
         f"tl.store({_pointer(_address(program, column), _STORAGE[column.dtype])}, "
         f"{_stored(column.dtype, coefficient(node))})"
@@ -177,7 +214,7 @@ def body(program: Program) -> str:
     work = [
         "if start == 0:",
         _indented(scalars),
-        f"if (count == {CHUNK}) & ((({' | '.join(columns.values())}) & 15) == 0):",
+        f"if (count == {CHUNK}) & ((({addresses}) & 15) == 0):",
         _indented(path(full=True)),
         "else:",
         _indented(path(full=False)),
@@ -185,11 +222,8 @@ def body(program: Program) -> str:
     lines = [
         *_find_chunk(table.row_words(program), CHUNK),
         *_pointers(coefficients="float64"),
-        *(
-            f"{name} = {_address(program, column)} + start * {column.dtype.itemsize}"
-            for column, name in columns.items()
-        ),
-        f"lane = tl.arange(0, {CHUNK})",
+        *map(first_address, columns),
+        *lanes,
         *(work if program.skip is None else [f"if {coefficient(program.skip)} == 0:", _indented(work)]),
     ]
     return _kernel("steepest_step", "rows, owners, moving, coefficients", lines)

@@ -103,7 +103,7 @@ class Launcher(table.Launcher):
 
     @functools.cached_property
     def _norm_calls(self) -> list[_Call]:
-        sizes = ([table.Row(row.size, 0, ()) for row in batch.rows] for batch in self._batches)
+        sizes = ([table.Row(row.size) for row in batch.rows] for batch in self._batches)
         tables = [table.tabulate(rows, emit.NORM_CHUNK) for rows in sizes]
         chunks = sum(len(owners) for _, owners in tables)
         partials = place = self._kept(chunks)

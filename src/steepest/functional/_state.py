@@ -1,0 +1,102 @@
+"""The state of the functional form, and how a caller's nests become one item for each parameter."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _pytree
+
+from steepest.engine import layout, routing
+from steepest.engine.pipeline import STEP, Pipeline
+from steepest.engine.routing import Item
+from steepest.functional import _nest
+from steepest.functional._nest import Nest
+from steepest.graph import widest_float
+
+
+@dataclass(kw_only=True)
+class State:
+    """What a rule remembers between updates. It is a pytree, so it passes through `vmap` and `torch.compile`.
+
+    Args:
+        step: A nest of 0-d counts with the structure of the parameters, or one number for all.
+        slots: For each of the rule's slots, a nest with the structure of the parameters.
+    """
+
+    step: Nest
+    slots: dict[str, Nest]
+
+
+_pytree.register_pytree_node(
+    State,
+    lambda state: ([state.step, state.slots], None),
+    lambda values, _: State(**dict(zip(("step", "slots"), values, strict=True))),
+    serialized_type_name="steepest.functional.State",
+    flatten_with_keys_fn=lambda state: ([(_pytree.GetAttrKey(key), value) for key, value in vars(state).items()], None),
+)
+torch.serialization.add_safe_globals([State])
+
+
+class Leaf(NamedTuple):
+    given: Any  # the parameter as the caller holds it
+    item: Item
+    grad: torch.Tensor | None
+
+
+def pack(params: Nest, given: Sequence[Any], states: Sequence[Mapping[str, Any]], pipeline: Pipeline) -> State:
+    def nest(key: str) -> Nest:
+        return _nest.rebuild(
+            params, iter([_nest.like(*pair) for pair in zip(given, [s[key] for s in states], strict=True)])
+        )
+
+    return State(step=nest(STEP), slots={slot.name: nest(slot.name) for slot in pipeline.slots})
+
+
+def unpack(params: Nest, grads: Nest, state: State, pipeline: Pipeline, in_place: bool) -> list[Leaf]:
+    """Check everything, and pair the nests' leaves."""
+    names = [slot.name for slot in pipeline.slots]
+    if not isinstance(state, State):
+        raise TypeError(f"state must be a functional.State, as functional.init returns; got {type(state).__name__}")
+    if set(state.slots) != set(names):
+        raise ValueError(f"state.slots has {list(state.slots)}, but {type(pipeline.rule).__name__} needs {names}")
+    scalars = [STEP] + [slot.name for slot in pipeline.slots if slot.scalar]
+    columns = {STEP: _nest.leaves(params, state.step, "state.step", spread=True)}
+    for name in names:
+        columns[name] = _nest.leaves(params, state.slots[name], f"state.slots[{name!r}]")
+    pairs = zip(_nest.leaves(params, params, "params"), _nest.leaves(params, grads, "grads"), strict=True)
+    leaves = []
+    for place, ((path, given), (grad_path, grad)) in enumerate(pairs):
+        param = _nest.as_tensor(path, given, in_place)
+        if grad is not None:
+            grad = _nest.as_tensor(grad_path, grad)
+            param = param if in_place else _broadcast(param, grad)
+            routing.check(path, param, grad, pipeline.rule)
+        entries = {}
+        for key, column in columns.items():
+            if key in scalars:
+                entries[key] = _scalar(*column[place], param.device, in_place)
+                continue
+            entries[key] = _nest.as_tensor(*column[place], in_place)
+            if grad is not None:
+                entries[key] = entries[key] if in_place else _broadcast(entries[key], grad)
+                layout.check_pair(path, param, f"slot {column[place][0]}", entries[key])
+        leaves.append(Leaf(given, Item(path, 0, place, param, entries), grad))
+    return leaves
+
+
+def _broadcast(tensor: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
+    return tensor.expand(grad.shape) if tensor.ndim == 0 else tensor
+
+
+def _scalar(path: str, value: Any, device: torch.device, in_place: bool) -> torch.Tensor:
+    """A count or a scalar slot, which a caller may give as any kind of number."""
+    dtype = widest_float(device)
+    if isinstance(value, (int, float)):
+        return torch.full((), value, dtype=dtype, device=device)
+    if not isinstance(value, torch.Tensor):
+        value = _nest.as_tensor(path, value.astype(float) if _nest.is_numpy(value) else value)
+    if value.ndim:
+        raise ValueError(f"{path} must be one number, got shape {tuple(value.shape)}")
+    # One count may stand for all parameters, and then cannot be the memory of each.
+    return torch.Tensor.to(value, device, dtype, copy=in_place)
