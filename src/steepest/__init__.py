@@ -3,8 +3,9 @@
 The names here, and those of the modules among them, are the public interface.
 """
 
-from steepest import functional, ops, rules
+from steepest import functional, ops, recipes, rules, schedules
 from steepest.functional._init import init_normal_
+from steepest.groups import param_groups
 from steepest.optim.classic import ASGD, SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, RAdam, RMSprop, Rprop
 from steepest.optim.optimizer import Optimizer
 from steepest.optim.registry import create
@@ -29,5 +30,8 @@ __all__ = [
     "functional",
     "init_normal_",
     "ops",
+    "param_groups",
+    "recipes",
     "rules",
+    "schedules",
 ]
