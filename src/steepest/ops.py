@@ -69,7 +69,7 @@ def sqrt(x: Value) -> Value:
 
 def rsqrt(x: Value) -> Value:
     """1 / sqrt(x)."""
-    return 1 / sqrt(x)
+    return _eager(torch.rsqrt, x) if isinstance(x, (int, float)) else 1 / sqrt(x)
 
 
 def abs(x: Value) -> Value:
@@ -110,8 +110,11 @@ def atan2(y: Value, x: Value) -> Value:
 
 
 def pow(base: Value, exponent: Value) -> Value:
-    """The same as `base ** exponent`."""
-    return base**exponent
+    """`base ** exponent`; NaN for a negative base and a fractional exponent. The power 0.5 is `sqrt`."""
+    if isinstance(exponent, float) and exponent == 0.5:
+        return sqrt(base)
+    numbers_only = isinstance(base, (int, float)) and isinstance(exponent, (int, float))
+    return _eager(torch.pow, base, exponent) if numbers_only else base**exponent  # Python's may raise or be complex
 
 
 def minimum(a: Value, b: Value) -> Value:

@@ -1,9 +1,11 @@
 """The state of the functional form, and how a caller's nests become one item for each parameter."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils import _pytree
 
@@ -75,28 +77,37 @@ def unpack(params: Nest, grads: Nest, state: State, pipeline: Pipeline, in_place
         entries = {}
         for key, column in columns.items():
             if key in scalars:
-                entries[key] = _scalar(*column[place], param.device, in_place)
+                entries[key] = _scalar(*column[place], param.device)
                 continue
             entries[key] = _nest.as_tensor(*column[place], in_place)
             if grad is not None:
                 entries[key] = entries[key] if in_place else _broadcast(entries[key], grad)
                 layout.check_pair(path, param, f"slot {column[place][0]}", entries[key])
         leaves.append(Leaf(given, Item(path, 0, place, param, entries), grad))
-    return leaves
+    return _with_own_scalars(leaves, scalars) if in_place else leaves
+
+
+def _with_own_scalars(leaves: list[Leaf], keys: Sequence[str]) -> list[Leaf]:
+    """One count may stand for many parameters, and then cannot be the memory of each."""
+    uses = Counter(leaf.item.state[key].data_ptr() for leaf in leaves for key in keys)
+
+    def owned(state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {**state, **{key: state[key].clone() for key in keys if uses[state[key].data_ptr()] > 1}}
+
+    return [leaf._replace(item=leaf.item._replace(state=owned(leaf.item.state))) for leaf in leaves]
 
 
 def _broadcast(tensor: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
     return tensor.expand(grad.shape) if tensor.ndim == 0 else tensor
 
 
-def _scalar(path: str, value: Any, device: torch.device, in_place: bool) -> torch.Tensor:
-    """A count or a scalar slot, which a caller may give as any kind of number."""
+def _scalar(path: str, value: Any, device: torch.device) -> torch.Tensor:
+    """A count or a scalar slot, which a caller may give as any kind of number. It is copied only if it must be."""
     dtype = widest_float(device)
     if isinstance(value, (int, float)):
         return torch.full((), value, dtype=dtype, device=device)
     if not isinstance(value, torch.Tensor):
-        value = _nest.as_tensor(path, value.astype(float) if _nest.is_numpy(value) else value)
+        value = _nest.as_tensor(path, np.require(value, float, "W") if _nest.is_numpy(value) else value)
     if value.ndim:
         raise ValueError(f"{path} must be one number, got shape {tuple(value.shape)}")
-    # One count may stand for all parameters, and then cannot be the memory of each.
-    return torch.Tensor.to(value, device, dtype, copy=in_place)
+    return torch.Tensor.to(value, device, dtype)

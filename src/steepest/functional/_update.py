@@ -81,7 +81,7 @@ def _update_in_place(rule: Rule, params: Nest, grads: Nest, state: State, max_gr
     pipeline = _pipeline(rule, max_grad_norm)
     with torch.no_grad():
         leaves: list[Leaf] = _state.unpack(params, grads, state, pipeline, in_place=True)
-    # The counts and scalar slots are copies, which take the place of the caller's once they are stepped.
+    # A count or scalar slot that could not be stepped where it lay is a copy, which takes its place.
     new = _state.pack(params, [leaf.given for leaf in leaves], [leaf.item.state for leaf in leaves], pipeline)
     new.slots |= {slot.name: state.slots[slot.name] for slot in pipeline.slots if not slot.scalar}
     state.step, state.slots = new.step, new.slots
