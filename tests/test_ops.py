@@ -39,6 +39,7 @@ FORMULAS = {
     "lerp": (lambda x, y: ops.lerp(x, y, 0.25), lambda x, y: x + 0.25 * (y - x)),
     "lerp_far": (lambda x, y: ops.lerp(x, y, 0.75), lambda x, y: y - 0.25 * (y - x)),
     "where": (lambda x, y: ops.where(condition(x, y), x, 2), lambda x, y: np.where(condition(x, y), x, 2)),
+    "not": (lambda x, y: ops.where(~(x > 0), x, 2), lambda x, y: np.where(x > 0, 2, x)),
     "comparisons": (comparisons, comparisons),
 }
 SPECIAL = [math.nan, *(sign * size for size in (0.0, 0.5, 1.0, 2.0, 3.0, math.inf) for sign in (1, -1))]

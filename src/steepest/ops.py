@@ -143,8 +143,8 @@ def lerp(start: Value, end: Value, weight: Value) -> Value:
 
 def where(condition: Value, a: Value, b: Value) -> Value:
     """`a` where `condition` holds, else `b`. Both are computed, and both must be finite for a finite derivative."""
-    if isinstance(condition, bool):
-        return a if condition else b
+    if isinstance(condition, int):  # `~` turns False into -1, and True into -2
+        return a if condition in (True, -1) else b
     if _traced(condition, a, b):
         return _graph.apply("where", condition, a, b)
     return torch.where(condition, *_tensors(a, b, beside=condition))

@@ -101,7 +101,11 @@ def test_an_ensemble_under_vmap_equals_separate_runs(case, differentiable):
         assert_close({name: value[model] for name, value in together.items()}, own)
 
 
-@pytest.mark.parametrize("case", OPTIMIZERS, ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [case if case.name == "NAdam" else pytest.param(case, marks=pytest.mark.slow) for case in OPTIMIZERS],
+    ids=str,
+)
 def test_compiles_to_one_graph_that_serves_every_step(case):
     rule, params = rule_of(case), {"w": torch.randn(3, 2), "b": [torch.randn(2)]}
 

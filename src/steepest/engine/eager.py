@@ -48,7 +48,8 @@ def _arguments(
         index, like = None, old[PARAM]
         if any(dtype.itemsize < 4 for key, dtype in dtypes.items() if key != GRAD):
             index = torch.arange(like.numel(), device=like.device).int().view(like.shape)
-        return pipeline(old, signals, Site(dtypes, item.place, index))
+        # Spelled out, because torch.compile in torch 2.9 cannot call a frozen dataclass that it saw being built.
+        return Pipeline.__call__(pipeline, old, signals, Site(dtypes, item.place, index))
 
     scalars = {key: value for key, value in item.state.items() if pipeline.level(key) is Level.TENSOR}
     return formula, {PARAM: item.param, **{key: item.state[key] for key in item.state if key not in scalars}}, scalars
