@@ -6,6 +6,7 @@ The names here, and those of the modules among them, are the public interface.
 from steepest import functional, ops, recipes, rules, schedules
 from steepest.functional._init import init_normal_
 from steepest.groups import param_groups
+from steepest.optim.backward import step_in_backward
 from steepest.optim.classic import ASGD, SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, RAdam, RMSprop, Rprop
 from steepest.optim.optimizer import Optimizer
 from steepest.optim.registry import create
@@ -34,4 +35,5 @@ __all__ = [
     "recipes",
     "rules",
     "schedules",
+    "step_in_backward",
 ]

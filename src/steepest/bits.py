@@ -44,10 +44,10 @@ def choose(condition: Value, a: Value, b: Value) -> Value:
 
 
 def block_max(x: Value) -> Value:
-    """The largest value in each run of `BLOCK` elements, in row-major order. None may be negative; NaN wins."""
+    """The largest size in each run of `BLOCK` elements, in row-major order. NaN wins."""
     if isinstance(x, Node):
-        return apply("block_max", x)
-    return torch.nn.functional.pad(x.reshape(-1), (0, -x.numel() % BLOCK)).view(-1, BLOCK).amax(1)
+        return apply("block_max", abs(x))
+    return torch.nn.functional.pad(x.abs().reshape(-1), (0, -x.numel() % BLOCK)).view(-1, BLOCK).amax(1)
 
 
 def spread(per_block: Value, like: Value) -> Value:

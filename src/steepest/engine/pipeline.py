@@ -16,7 +16,7 @@ from steepest.rules import Rule, _checks
 from steepest.rules._terms import is_zero
 
 PARAM, GRAD = "<param>", "<grad>"  # beside the keys of the state, which no slot can then collide with
-STEP, EMA, RESIDUAL = "step", "ema", "param_residual"
+STEP, EMA, EMA_STARTED, RESIDUAL = "step", "ema", "ema_started", "param_residual"
 CODES, SCALES = "_codes", "_scales"  # the two keys of a slot in 8 bits end so
 ROUNDINGS = ("stochastic", "nearest", "compensated")
 
@@ -117,12 +117,12 @@ class Pipeline:
     ) -> "Pipeline":
         slots = tuple([SlotForm(name, slot.scalar, slot.holds) for name, slot in rule.slots().items()])
         for slot in slots:
-            if slot.name in (STEP, EMA, RESIDUAL) or slot.name.endswith((CODES, SCALES)):
+            if slot.name in (STEP, EMA, EMA_STARTED, RESIDUAL) or slot.name.endswith((CODES, SCALES)):
                 raise TraceError(f"{type(rule).__name__} names a slot {slot.name!r}, which is reserved: rename it")
         return Pipeline(rule, slots, gate, ema_decay, state_dtype, rounding, bool(differentiable))
 
     def level(self, key: str) -> Level:
-        if key == STEP or any(slot.scalar and slot.name == key for slot in self.slots):
+        if key in (STEP, EMA_STARTED) or any(slot.scalar and slot.name == key for slot in self.slots):
             return Level.TENSOR
         return Level.BLOCK if key.endswith(SCALES) else Level.ELEMENT
 
@@ -136,11 +136,16 @@ class Pipeline:
             shift = ops.where(verdict.factor < 2.0**-100, 2.0**-64, 1.0)
             grad = grad * shift * (verdict.factor / shift)
         state = {slot.name: decoded(slot, old) for slot in self.slots}
+        before = param
         param, state = self._checked(self.rule.update(param, grad, state, step))
 
         new = {STEP: step}
         if self.ema_decay is not None:
-            new[EMA] = ops.lerp(old[EMA], param, 1 - self.ema_decay)
+            # Until a step has a rate above 0, the average is whatever the weights are. torch.distributed.checkpoint
+            # takes such a step to make the state, and only then loads the weights.
+            started = old[EMA_STARTED] > 0
+            new[EMA] = ops.lerp(ops.where(started, old[EMA], before), param, 1 - self.ema_decay)
+            new[EMA_STARTED] = ops.where(started | (getattr(self.rule, "lr", 1) != 0), 1, 0)
         noise = storage.Noise(site.place, step, site.index)
 
         def rounded(key: str, value: Value) -> Value:

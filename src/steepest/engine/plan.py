@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 
@@ -22,11 +23,20 @@ def _size(tensor: torch.Tensor) -> int:
     return tensor.numel() * (1 + tensor.is_complex())
 
 
+class Peers(Protocol):
+    """The other processes that hold parts of the gradient."""
+
+    kinds: int
+
+    def total(self, norms: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The norm over all processes, from this one's for each kind of item."""
+
+
 class _Fused:
     """The items that one launcher serves."""
 
-    def __init__(self, launcher: Launcher, indices: list[int]) -> None:
-        self.launcher, self.indices = launcher, indices
+    def __init__(self, launcher: Launcher, indices: list[int], kind: int) -> None:
+        self.launcher, self.indices, self.kind = launcher, indices, kind
         self.addresses: list[int] = []
 
     def point_at(self, grads: Sequence[torch.Tensor]) -> None:
@@ -50,6 +60,7 @@ class Plan:
         grads: Sequence[torch.Tensor],
         routes: Sequence[Route],
         settings: Sequence[Settings],
+        peers: Peers | None = None,
     ) -> None:
         self._devices = {item.param.device.type for item in items}
         if "cuda" in self._devices and torch.cuda.is_current_stream_capturing():
@@ -57,23 +68,22 @@ class Plan:
                 "this step would make state or tables, and a CUDA graph would make them anew on every replay: "
                 "take one ordinary step, with the same tensors and settings, before the capture"
             )
-        self.items, self.routes = items, routes
+        self.items, self.routes, self._peers = items, routes, peers
         self._differentiable = any(group.pipeline.differentiable for group in settings)
         starts = list(itertools.accumulate((len(group.numbers) for group in settings), initial=0))
         programs = [functools.cache(functools.partial(trace, group.structure)) for group in settings]
-        sorted_: dict[tuple[str, torch.device], dict[Program, list[int]]] = defaultdict(lambda: defaultdict(list))
+        sorted_: dict[tuple[str, torch.device, int], dict[Program, list[int]]] = defaultdict(lambda: defaultdict(list))
         self._loose: list[int] = []
         self._written: list[torch.Tensor] = []
         for index, (item, grad, route) in enumerate(zip(items, grads, routes, strict=True)):
             routing.check_writable(item)
-            tensors = (item.param, *item.state.values())
             # Traced for the torch back end too, so that a faulty rule fails alike everywhere, and before any write.
             program = programs[item.group](tuple(dtypes_of(item.param, grad, item.state).items()))
             if route.backend == "torch":
                 self._loose.append(index)
             else:
-                sorted_[route.backend, item.param.device][program].append(index)
-                self._written += tensors
+                sorted_[route.backend, item.param.device, item.kind][program].append(index)
+                self._written += [item.param, *(tensor for tensor in item.state.values() if tensor.ndim)]
 
         def row(item: Item) -> Row:
             return Row(
@@ -84,12 +94,12 @@ class Plan:
             )
 
         self._fused: list[_Fused] = []
-        for (backend, device), by_program in sorted_.items():
+        for (backend, device, kind), by_program in sorted_.items():
             batches = [Batch(program, [row(items[i]) for i in indices]) for program, indices in by_program.items()]
             shared = torch.zeros(len(Signals._fields), dtype=torch.float64, device=device)
             launcher = routing.launcher_class(backend)(batches, starts[-1], shared)
-            self._fused.append(_Fused(launcher, list(itertools.chain(*by_program.values()))))
-        self._alone = len(self._fused) == 1 and not self._loose
+            self._fused.append(_Fused(launcher, list(itertools.chain(*by_program.values())), kind))
+        self._alone = len(self._fused) == 1 and not self._loose and peers is None
         self._signals = Signals()
         self.adopt(settings)
 
@@ -108,7 +118,7 @@ class Plan:
             part.point_at(grads)
             if self.gate.needs_norm:
                 part.launcher.measure()
-        if self.gate.loss_scaled or not self._alone:
+        if self._loose or self.gate.loss_scaled or (self.gate.needs_norm and not self._alone):
             with torch.set_grad_enabled(self._differentiable):
                 self._share(grads, loss_scale, found_inf)
                 for index in self._loose:
@@ -122,8 +132,13 @@ class Plan:
         """Give every launcher the norm over all of them, and the loss scaler's findings."""
         norm: Value = 0.0
         if self.gate.needs_norm and not self._alone:
-            parts = [part.launcher.shared[0] for part in self._fused]
-            norm = torch_backend.norm(parts + [grads[index] for index in self._loose])
+            parts: list[list[torch.Tensor]] = [[] for _ in range(self._peers.kinds if self._peers else 1)]
+            for part in self._fused:
+                parts[part.kind].append(part.launcher.shared[0])
+            for index in self._loose:
+                parts[self.items[index].kind].append(grads[index])
+            norms = list(map(torch_backend.norm, parts))
+            norm = self._peers.total(norms) if self._peers else norms[0]
         self._signals = Signals(norm, loss_scale, found_inf)
         for part in self._fused:
             shared = part.launcher.shared

@@ -25,6 +25,7 @@ class Item(NamedTuple):
     place: int  # among all the parameters; it seeds the rounding noise
     param: torch.Tensor
     state: Mapping[str, torch.Tensor]
+    kind: int = 0  # items of different kinds count differently in a norm over several ranks
 
 
 class Route(NamedTuple):

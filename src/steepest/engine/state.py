@@ -9,7 +9,7 @@ import torch
 from steepest.backends.llvm import team
 from steepest.backends.torch import as_real
 from steepest.engine import layout, storage
-from steepest.engine.pipeline import CODES, EMA, RESIDUAL, SCALES, STEP, Pipeline, SlotForm
+from steepest.engine.pipeline import CODES, EMA, EMA_STARTED, RESIDUAL, SCALES, STEP, Pipeline, SlotForm
 from steepest.graph import BLOCK, Level, Value, widest_float
 from steepest.rules import Slot
 
@@ -23,15 +23,18 @@ def _at_least_float32(param: torch.Tensor) -> torch.dtype:
     return torch.promote_types(param.dtype, torch.float32)
 
 
-def dtype_of(slot: SlotForm, param: torch.Tensor, wanted: torch.dtype | None) -> torch.dtype:
-    """The dtype of a slot under `state_dtype=wanted`; int8 stands for codes and scales."""
+def dtype_of(slot: SlotForm, param: torch.Tensor, wanted: torch.dtype | None, size: int | None = None) -> torch.dtype:
+    """The dtype of a slot under `state_dtype=wanted`; int8 stands for codes and scales.
+
+    Here and below, `size` is that of the whole parameter where `param` is a shard of it.
+    """
     if slot.scalar:
         return widest_float(param.device)
     if wanted is None:  # float16 cannot hold a squared gradient
         return param.dtype if param.dtype == torch.bfloat16 else _at_least_float32(param)
     if slot.holds == "exact" or param.is_complex():
         return _at_least_float32(param)
-    return torch.float32 if wanted == torch.int8 and param.numel() < SMALLEST_CODED else wanted
+    return torch.float32 if wanted == torch.int8 and (size or param.numel()) < SMALLEST_CODED else wanted
 
 
 def _is_compensated(param: torch.Tensor, pipeline: Pipeline) -> bool:
@@ -49,7 +52,7 @@ def has(state: Mapping[str, Any], slot: SlotForm) -> bool:
 
 def known_keys(pipeline: Pipeline) -> list[str]:
     """The keys that `complete` reads. Its result replaces all of them."""
-    average = [] if pipeline.ema_decay is None else [EMA]
+    average = [] if pipeline.ema_decay is None else [EMA, EMA_STARTED]
     return [STEP, *(key for slot in pipeline.slots for key in keys_of(slot)), *average, RESIDUAL]
 
 
@@ -87,7 +90,7 @@ def fresh(param: torch.Tensor, pipeline: Pipeline) -> Entries:
     return complete(param, {}, pipeline)
 
 
-def complete(param: torch.Tensor, state: Mapping[str, Any], pipeline: Pipeline) -> Entries:
+def complete(param: torch.Tensor, state: Mapping[str, Any], pipeline: Pipeline, size: int | None = None) -> Entries:
     """The entries that a step needs: those of `state` in the right form, and first values for the rest."""
     kept = [has(state, slot) for slot in pipeline.slots]
     count = state.get(STEP)
@@ -95,25 +98,26 @@ def complete(param: torch.Tensor, state: Mapping[str, Any], pipeline: Pipeline) 
         count = 0  # new moments need a new count, or their bias correction is wrong
     elif count is None:
         count = int(any(kept))  # torch's SGD keeps momentum but no count
-    entries = converted(param, {**state, STEP: count}, pipeline)
+    entries = converted(param, {**state, STEP: count}, pipeline, size)
     if (
         all(kept)
         and (pipeline.ema_decay is None or EMA in entries)
         and (RESIDUAL in entries or not _is_compensated(param, pipeline))
     ):
         return entries
-    make = functools.partial(_missing, param if torch.is_grad_enabled() else param.detach(), entries, pipeline)
+    make = functools.partial(_missing, param if torch.is_grad_enabled() else param.detach(), entries, pipeline, size)
     entries.update(team.fork_safe(make) if param.is_cpu else make())
     return {key: entries[key] for key in known_keys(pipeline) if key in entries}
 
 
-def _missing(param: torch.Tensor, entries: Entries, pipeline: Pipeline) -> Entries:
+def _missing(param: torch.Tensor, entries: Entries, pipeline: Pipeline, size: int | None) -> Entries:
     slots, made = pipeline.rule.slots(), {}
     for form in pipeline.slots:
         if not has(entries, form):
-            made.update(_first_value(form, slots[form.name], param, dtype_of(form, param, pipeline.state_dtype)))
+            made.update(_first_value(form, slots[form.name], param, dtype_of(form, param, pipeline.state_dtype, size)))
     if pipeline.ema_decay is not None and EMA not in entries:
         made[EMA] = param.to(_at_least_float32(param), copy=True)
+        made[EMA_STARTED] = _scalar(0, param, copy=False)
     if _is_compensated(param, pipeline) and RESIDUAL not in entries:
         made[RESIDUAL] = torch.zeros_like(param, dtype=torch.int16)
     return made
@@ -134,22 +138,25 @@ def _first_value(form: SlotForm, slot: Slot, param: torch.Tensor, dtype: torch.d
     return {form.name: value}
 
 
-def converted(param: torch.Tensor, state: Mapping[str, Any], pipeline: Pipeline, copy: bool = False) -> Entries:
+def converted(
+    param: torch.Tensor, state: Mapping[str, Any], pipeline: Pipeline, size: int | None, copy: bool = False
+) -> Entries:
     """The entries of `state` that a step uses, in the form that it needs. What has that form stays the same object."""
     entries = {}
     if state.get(STEP) is not None:
         entries[STEP] = _scalar(state[STEP], param, copy)
     for slot in pipeline.slots:
         if has(state, slot):
-            entries.update(convert(slot, state, param, dtype_of(slot, param, pipeline.state_dtype), copy))
+            entries.update(_slot(slot, state, param, dtype_of(slot, param, pipeline.state_dtype, size), copy))
     if pipeline.ema_decay is not None and state.get(EMA) is not None:
         entries[EMA] = _like(param, state[EMA], _at_least_float32(param), copy)
+        entries[EMA_STARTED] = _scalar(state.get(EMA_STARTED, 1), param, copy)
     if _is_compensated(param, pipeline) and state.get(RESIDUAL) is not None:
         entries[RESIDUAL] = _like(param, state[RESIDUAL], torch.int16, copy)
     return entries
 
 
-def convert(
+def _slot(
     slot: SlotForm, state: Mapping[str, Any], param: torch.Tensor, dtype: torch.dtype, copy: bool = False
 ) -> Entries:
     """One slot of `state`, in `dtype`."""

@@ -1,6 +1,6 @@
 """Storage formats, written once for every rule and back end: 16-bit rounding, compensation and 8-bit codes."""
 
-from typing import NamedTuple
+import struct
 
 import torch
 
@@ -10,7 +10,6 @@ from steepest.graph import Value
 _BFLOAT16_NAN = 0x7FC0
 _SMALLEST_NORMAL_HALF = 2.0**-14
 _SIGN = bits.word(0x80000000)
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
 def _mix(x: Value) -> Value:
@@ -21,20 +20,22 @@ def _mix(x: Value) -> Value:
 
 
 class Noise:
-    """Draws 16 random bits for each element: a hash of the parameter's place, the step, the draw and the element."""
+    """Draws up to 16 bits for each element: a hash of the parameter's place, the step, the draw and the element."""
 
     def __init__(self, place: Value, step: Value, index: Value) -> None:
         self._place, self._step, self._index = place, step, index
         self._draws = 0
         self._hash: Value = None
 
-    def draw(self) -> Value:
+    def draw(self, width: int = 16) -> Value:
         self._draws += 1
         if self._draws % 2 == 0:
-            return bits.shift_right(self._hash, 16)
+            return bits.shift_right(self._hash, 32 - width)
+        # The key is well mixed and the rest is one-to-one, so an element's noise is uniform however little it mixes.
         key = _mix(_mix(_mix(bits.to_int(self._step)) + self._place) + self._draws)
-        self._hash = _mix(self._index + key)
-        return self._hash & 0xFFFF
+        spread = self._index * bits.word(0x9E3779B1) + key
+        self._hash = (spread ^ bits.shift_right(spread, 16)) * bits.word(0x85EBCA6B)
+        return self._hash & ((1 << width) - 1)
 
 
 def _to_bfloat16(x: Value, push: Value) -> Value:
@@ -81,41 +82,64 @@ def join_weight(weight: Value, residual: Value, dtype: torch.dtype) -> Value:
     return ops.where(size != size, weight, _with_sign_of(weight, size))
 
 
-class Code(NamedTuple):
-    """A value is its block's scale times a power of its 8-bit code: dense near 0, where most values are."""
+def _whole(code: Value, noise: Noise | None) -> Value:
+    """A code in (-128, 255), rounded, in the low byte. Without `noise` it goes to the nearest."""
+    push = 0x2000 if noise is None else noise.draw(14)
+    return bits.shift_right(bits.of_float(code + 768.0) + push, 14)  # there a float32 has 14 bits after the point
 
-    roots: int  # square roots from value to code
-    signed: bool
 
-    @property
-    def _top(self) -> float:
-        return 126.99 if self.signed else 254.99  # under the last code, so that no rounding error passes it
+def _largest(x: Value) -> tuple[Value, Value]:
+    """Each block's scale, and the same but safe to divide by."""
+    scales = bits.block_max(x)
+    return scales, ops.maximum(scales, 2.0**-126)
+
+
+class SignedCode:
+    """A value is its block's largest size times the signed square of its code: dense near 0, where most are."""
+
+    _TOP = 126.99  # under the last code, so that no rounding error passes it
 
     def decode(self, codes: Value, scales: Value) -> Value:
-        x = bits.to_float(codes if self.signed else codes & 0xFF)
-        for _ in range(self.roots):
-            x = x * (abs(x) if self.signed else x)
-        return x * self._top ** -(2**self.roots) * bits.spread(scales, x)
+        code = bits.to_float(codes)
+        return code * abs(code) * bits.spread(scales * self._TOP**-2, code)
 
     def encode(self, x: Value, noise: Noise | None) -> tuple[Value, Value]:
-        """The codes, and each block's largest size. With `noise` the rounding is stochastic."""
-        size = abs(x)
-        scales = bits.block_max(size)
-        largest = ops.maximum(scales, 2.0**-126)
-        code = size
-        for _ in range(self.roots):
-            code, largest = ops.sqrt(code), ops.sqrt(largest)
-        code = code * bits.spread(self._top / largest, x)
-        if self.signed:
-            code = _with_sign_of(x, code)
-        else:
-            # Rules divide by these. At 3, one is no smaller than the least signed value that is not 0,
-            # each relative to its block, so that the neighbours of an outlier cannot take a giant step.
-            code = ops.where((code < 3) & (size > 0), 3, code)
-        if noise is not None:
-            code = code + (bits.to_float(noise.draw()) * 2.0**-16 - (0.5 - 2.0**-17))
-        return bits.of_float(code + _ROUNDER), scales
+        scales, largest = _largest(x)
+        root = _with_sign_of(x, ops.sqrt(abs(x)))
+        return _whole(root * bits.spread(self._TOP / ops.sqrt(largest), x), noise), scales
 
 
-CODES = {"signed": Code(1, signed=True), "positive": Code(1, signed=False), "squared": Code(2, signed=False)}
+class PositiveCode:
+    """A value is its block's largest times about the 2nd or 4th power of its code.
+
+    Shifting a float's bits halves its logarithm. That gives a root, in straight pieces, which one instruction
+    takes and one undoes; true roots would keep the processor's divider busy for longer than the memory.
+    """
+
+    _TOP = 254.99
+
+    def __init__(self, roots: int) -> None:
+        self._roots = roots
+        (root_of_one,) = struct.unpack("f", struct.pack("I", 0x3F800000 >> roots))
+        self._unit: float = root_of_one / self._TOP
+        # Rules divide by these, so none that is above 0 may fall under about code 3. That is as small beside its
+        # block as the least signed code, and the neighbours of an outlier cannot take a giant step.
+        self._least = (3 / self._TOP) ** (2**roots)
+
+    def decode(self, codes: Value, scales: Value) -> Value:
+        root = bits.to_float(codes & 0xFF) * self._unit
+        return bits.as_float(bits.of_float(root) << self._roots) * bits.spread(scales, root)
+
+    def encode(self, x: Value, noise: Noise | None) -> tuple[Value, Value]:
+        scales, largest = _largest(x)
+        share, least = x * bits.spread(1 / largest, x), ops.where(x > 0, self._least, 0)
+        root = bits.as_float(bits.shift_right(bits.of_float(ops.where(share > least, share, least)), self._roots))
+        return _whole(root * (1 / self._unit), noise), scales
+
+
+CODES: dict[str, SignedCode | PositiveCode] = {
+    "signed": SignedCode(),
+    "positive": PositiveCode(1),
+    "squared": PositiveCode(2),
+}
 """For each `Slot.holds` that may be compact."""

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from steepest.engine import fields, state
-from steepest.engine.pipeline import RESIDUAL, Gate, Pipeline
-from steepest.optim import options, rates
+from steepest.engine.pipeline import Gate, Pipeline
+from steepest.optim import options, rates, shards
 from steepest.optim.options import Group
 from steepest.optim.stepper import named_params
 from steepest.rules import Rule
@@ -34,6 +34,8 @@ def portable(state_dict: dict[str, Any]) -> dict[str, Any]:
     """Without NumPy's scalars, which `torch.load(weights_only=True)` refuses."""
     for group in state_dict["param_groups"]:
         group.update({key: fields.plain(value) for key, value in group.items() if key not in _OWN})
+        for name in options.UNSAVED:  # ZeroRedundancyOptimizer copies them into the groups
+            group.pop(name, None)
     return state_dict
 
 
@@ -144,26 +146,23 @@ def _read_state(name: str, param: torch.Tensor, saved: Mapping[str, Any], pipeli
     others = saved.keys() - set(state.known_keys(pipeline))
     if missing and others:
         raise ValueError(f"the checkpoint is of another algorithm: {name} has the state {list(saved)}, not {missing}")
+    given = shards.local_state(name, param, {key: saved[key] for key in saved.keys() - others}, pipeline)
     try:
-        state.check(name, param, saved, pipeline, devices=False)
+        state.check(name, shards.local(param), given, pipeline, devices=False)
     except ValueError as error:
         raise ValueError(f"the checkpoint does not fit: {error}") from None
     with torch.no_grad():
-        return state.converted(param, saved, pipeline, copy=True) | {key: copy.deepcopy(saved[key]) for key in others}
+        entries = state.converted(shards.local(param), given, pipeline, param.numel(), copy=True)
+        return shards.sharded_state(param, entries, pipeline) | {key: copy.deepcopy(saved[key]) for key in others}
 
 
 def expanded(state_dict: dict[str, Any], rule: type[Rule], groups: Sequence[Group]) -> dict[str, Any]:
     """`state_dict` with every slot as torch's class keeps it."""
     keys = [key for group in state_dict["param_groups"] for key in group["params"]]
     states = dict(state_dict["state"])
-    pipelines = [options.pipeline_of(rule, group, Gate()) for group in groups]
-    for (_, index, param), key in zip(named_params(groups), keys, strict=True):
-        if key in states:
-            saved, entries = states[key], dict(states[key])
-            for slot in pipelines[index].slots:
-                if state.has(saved, slot):
-                    entries = {name: value for name, value in entries.items() if name not in state.keys_of(slot)}
-                    entries |= state.convert(slot, saved, param.detach(), state.dtype_of(slot, param, None))
-            entries.pop(RESIDUAL, None)
-            states[key] = entries
-    return {"state": states, "param_groups": [group | {"state_dtype": None} for group in state_dict["param_groups"]]}
+    plain: Group = {"state_dtype": None}
+    pipelines = [options.pipeline_of(rule, group | plain | {"rounding": "nearest"}, Gate()) for group in groups]
+    for (name, index, param), key in zip(named_params(groups), keys, strict=True):
+        if states.get(key):
+            states[key] = _read_state(name, param, states[key], pipelines[index])
+    return {"state": states, "param_groups": [group | plain for group in state_dict["param_groups"]]}

@@ -2,15 +2,14 @@
 
 from typing import Any, TypeAlias
 
-from torch import Tensor
+from torch import Tensor, no_grad
 from typing_extensions import Unpack
 
 from steepest import rules
-from steepest.engine import state
-from steepest.engine.pipeline import EMA, Gate
+from steepest.engine.pipeline import EMA, EMA_STARTED, Gate
 from steepest.optim.optimizer import Optimizer, Params
 from steepest.optim.options import Options, pipeline_of
-from steepest.optim.stepper import named_params
+from steepest.optim.stepper import completed, named_params
 
 Betas: TypeAlias = tuple[float | Tensor, float | Tensor]
 
@@ -73,16 +72,19 @@ class Adagrad(Optimizer):
         def fill(_: object, state_dict: dict[str, Any]) -> None:
             keys = [key for group in state_dict["param_groups"] for key in group["params"]]
             for index, (_, entries) in self._unborn().items():
-                state_dict["state"][keys[index]] = {key: value for key, value in entries.items() if key != EMA}
+                state_dict["state"][keys[index]] = {
+                    key: value for key, value in entries.items() if key not in (EMA, EMA_STARTED)
+                }
 
         with self.register_state_dict_post_hook(fill, prepend=True):
             return super().state_dict()
 
+    @no_grad()
     def _unborn(self) -> dict[int, tuple[Tensor, dict[str, Tensor]]]:
         pipelines = [pipeline_of(rules.Adagrad, group, Gate()) for group in self.param_groups]
         return {
-            index: (param, state.fresh(param.detach(), pipelines[group]))
-            for index, (_, group, param) in enumerate(named_params(self.param_groups))
+            index: (param, completed(name, param, {}, pipelines[group])[0])
+            for index, (name, group, param) in enumerate(named_params(self.param_groups))
             if not self.state.get(param)
         }
 

@@ -8,6 +8,7 @@ import torch
 
 from steepest.engine import routing
 from steepest.engine.routing import Item
+from steepest.optim import shards
 from steepest.optim.options import Group
 from steepest.optim.stepper import Stepper, named_params
 
@@ -20,28 +21,29 @@ def explain(title: str, stepper: Stepper, groups: Sequence[Group], states: Mappi
     routes = {item.param: route for item, route in zip(plan.items, plan.routes, strict=True)} if plan else {}
     served = defaultdict(list)
     for name, index, param in named_params(groups):
-        if param in routes:
-            route = routes[param]
+        part = shards.local(param)
+        if part in routes:
+            route = routes[part]
         elif groups[index]["differentiable"]:
             route = routing.DIFFERENTIABLE
         else:
-            route = routing.route(
-                Item(name, index, 0, param, {}), param if param.grad is None else param.grad, stepper.backend
-            )
-        served[route, param.device, param.dtype].append((name, param))
+            grad = part if param.grad is None or part is not param else param.grad
+            route = routing.route(Item(name, index, 0, part, {}), grad, stepper.backend)
+        served[route, part.device, part.dtype, part is not param].append((name, part))
 
     lines = [title]
     total = 0
-    for (route, device, dtype), named in served.items():
+    for (route, device, dtype, sharded), named in served.items():
         size = sum(param.numel() for _, param in named)
         total += size
         how = f"not fused, because {route.reason}" if route.reason else "fused"
         kind = f"{str(dtype).removeprefix('torch.')} on {device}"
-        lines.append(f"  {route.backend}: {len(named):,} tensors, {size:,} parameters, {kind}, {how}")
+        count = f"{len(named):,} {'shards' if sharded else 'tensors'}"
+        lines.append(f"  {route.backend}: {count}, {size:,} parameters, {kind}, {how}")
         if route.reason:
             more = f" and {len(named) - _NAMES_SHOWN} more" if len(named) > _NAMES_SHOWN else ""
             lines.append(f"    {', '.join(name for name, _ in named[:_NAMES_SHOWN])}{more}")
-    entries = (value for _, _, param in named_params(groups) for value in states.get(param, {}).values())
+    entries = (shards.local(value) for _, _, param in named_params(groups) for value in states.get(param, {}).values())
     nbytes = sum(value.numel() * value.itemsize for value in entries if isinstance(value, torch.Tensor))
     lines.append(f"  state: {nbytes:,} bytes, {nbytes / max(total, 1):.2f} a parameter")
     return "\n".join(lines)

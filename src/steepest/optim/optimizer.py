@@ -12,9 +12,9 @@ from typing_extensions import Unpack
 
 from steepest.backends import torch as torch_backend
 from steepest.engine import fields, plan, routing
-from steepest.engine.pipeline import EMA
+from steepest.engine.pipeline import EMA, EMA_STARTED
 from steepest.graph import Value
-from steepest.optim import checkpoint, explain, options, rates
+from steepest.optim import checkpoint, explain, options, rates, shards
 from steepest.optim.options import Group, Options
 from steepest.optim.stepper import Stepper, StepReport, named_params
 from steepest.rules import Rule
@@ -60,7 +60,8 @@ class Optimizer(torch.optim.Optimizer):
         capturable: Accepted as in torch; every step is capturable.
         differentiable: Let autograd record the step, which then runs on the torch back end.
         fused: Tell `GradScaler` that the step unscales and skips by itself. The kernels run either way.
-        **settings: `max_grad_norm`, `skip_nonfinite`, `ema_decay`, `state_dtype`, `rounding` and `backend`.
+        **settings: `max_grad_norm`, `skip_nonfinite`, `ema_decay`, `state_dtype`, `rounding`, `backend`
+            and `norm_group`.
     """
 
     def __init__(
@@ -81,7 +82,7 @@ class Optimizer(torch.optim.Optimizer):
         fields.check_rule(rule)
         for name in {*flags, *Options.__annotations__, "params", "param_names"} & set(fields.names(type(rule))):
             raise TypeError(f"{type(rule).__name__} has a field {name!r}, which every group uses already: rename it")
-        self._stepper = Stepper(type(rule), settings.pop("backend", "auto"))
+        self._stepper = Stepper(type(rule), settings.pop("backend", "auto"), settings.pop("norm_group", None))
         if fused:
             self._step_supports_amp_scaling = True
         hyperparameters = {name: fields.plain(value) for name, value in fields.of(rule).items()}
@@ -97,8 +98,9 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         try:
             options.check_groups(self._stepper.rule, [self.param_groups[0], param_group])
-            if param_group.pop("backend", self._stepper.backend) != self._stepper.backend:
-                raise ValueError("backend is an option of the optimizer, not of a group")
+            for name in options.UNSAVED:
+                if name in param_group and param_group.pop(name) != getattr(self._stepper, name):
+                    raise ValueError(f"{name} is an option of the optimizer, not of a group")
             for device in {param.device for param in param_group["params"]}:
                 routing.check_backend(self._stepper.backend, device)
         except Exception:
@@ -139,18 +141,22 @@ class Optimizer(torch.optim.Optimizer):
         """Set the largest rate, and keep the ratios between groups. A scheduler overrides this."""
         rates.set_largest(self.param_groups, lr)
 
-    def _grads(self) -> list[torch.Tensor]:
-        return [param.grad for group in self.param_groups for param in group["params"] if param.grad is not None]
-
     @torch.no_grad()
     def grad_norm(self) -> torch.Tensor:
-        """The L2 norm of all the gradients as they are now, summed in float64."""
-        return plan.norm(self._grads(), self._stepper.backend)
+        """The L2 norm of all the gradients as they are now, summed in float64. With shards, every rank must call it."""
+        ranks = self._stepper.ranks(self.param_groups)
+        grads: list[list[torch.Tensor]] = [[] for _ in range(ranks.kinds if ranks else 1)]
+        for _, _, param in named_params(self.param_groups):
+            if param.grad is not None:
+                grads[ranks.kind(param) if ranks else 0].append(shards.local_grad(param))
+        norms = [plan.norm(alike, self._stepper.backend) for alike in grads]
+        return ranks.total(norms) if ranks else norms[0]
 
     @torch.no_grad()
     def scale_grads(self, c: Value) -> None:
         """Multiply every gradient by `c`, in place."""
-        for grad in {id(grad): grad for grad in self._grads()}.values():
+        grads = [param.grad for _, _, param in named_params(self.param_groups) if param.grad is not None]
+        for grad in map(shards.local, {id(grad): grad for grad in grads}.values()):
             grad.mul_(torch_backend.moved(c.reshape(()), grad.device) if isinstance(c, torch.Tensor) else c)
 
     @contextlib.contextmanager
@@ -163,10 +169,10 @@ class Optimizer(torch.optim.Optimizer):
         if not groups:
             raise RuntimeError("there is no average of the weights: pass ema_decay to the optimizer")
         params = [param for _, _, param in named_params(groups) if EMA in self.state.get(param, ())]
-        own = [param.detach().clone() for param in params]
+        own = [shards.local(param).detach().clone() for param in params]
         nested, self._stepper.averaging = self._stepper.averaging, True
         try:
-            _assign(params, [self.state[param][EMA] for param in params])
+            _assign(params, (_average(param, self.state[param]) for param in params))
             yield
         finally:
             _assign(params, own)
@@ -202,7 +208,11 @@ def _listed(params: Any) -> Any:
     return params.named_parameters() if isinstance(params, torch.nn.Module) else params
 
 
+def _average(param: torch.Tensor, state: dict[str, Any]) -> torch.Tensor:
+    return torch.where(state[EMA_STARTED] > 0, shards.local(state[EMA]), shards.local(param))
+
+
 @torch.no_grad()
-def _assign(params: list[torch.Tensor], values: list[torch.Tensor]) -> None:
+def _assign(params: list[torch.Tensor], values: Iterable[torch.Tensor]) -> None:
     for param, value in zip(params, values, strict=True):
-        param.copy_(value)
+        shards.local(param).copy_(value)

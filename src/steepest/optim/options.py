@@ -28,6 +28,8 @@ class Options(TypedDict, total=False):
     """How 16-bit weights are stored. `"compensated"` keeps 16 more bits of each in the state."""
     backend: Literal["auto", "llvm", "triton", "torch"]
     """What runs the step. Asking for one that cannot run here is an error."""
+    norm_group: "torch.distributed.ProcessGroup | None"
+    """Ranks that each give their optimizer another part of the model. The norm is then summed over them."""
 
 
 DEFAULTS: Group = {
@@ -37,7 +39,9 @@ DEFAULTS: Group = {
     "state_dtype": None,
     "rounding": "stochastic",
 }
-"""The options that are keys of every group. `backend` belongs to the machine, and is not saved."""
+"""The options that are keys of every group."""
+UNSAVED = ("backend", "norm_group")
+"""The options that belong to the machine."""
 
 
 _STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.int8)

@@ -1,7 +1,7 @@
 """Turns an optimizer's groups and state into a plan, and keeps that plan true from step to step."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from operator import itemgetter
@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from steepest.engine import fields, routing, state
-from steepest.engine.pipeline import Settings
+from steepest.engine.pipeline import Pipeline, Settings
 from steepest.engine.plan import Plan
 from steepest.engine.routing import Item
 from steepest.graph import Value
-from steepest.optim import options
+from steepest.optim import options, shards
 from steepest.optim.options import Group
+from steepest.optim.ranks import Ranks
 from steepest.optim.watch import Watch, same_objects
 from steepest.rules import Rule
 
@@ -42,8 +43,12 @@ def named_params(groups: Sequence[Group]) -> Iterator[tuple[str, int, torch.Tens
 class Stepper:
     """All that an optimizer changes outside its groups and state. Wrappers that copy attributes then share it."""
 
-    def __init__(self, rule: type[Rule], backend: str) -> None:
-        self.rule, self.backend = rule, backend
+    def __init__(
+        self, rule: type[Rule], backend: str, norm_group: Any = None, only: tuple[str, int] | None = None
+    ) -> None:
+        self.rule, self.backend, self.norm_group = rule, backend, norm_group
+        self._only = only  # the name and place of a parameter that is stepped apart from the others
+        self.in_backward = False
         self.averaging = False  # inside ema_weights()
         self._read = itemgetter("differentiable", *[*fields.names(rule), *options.DEFAULTS])
         self._values: list[object] = []
@@ -54,18 +59,23 @@ class Stepper:
         self.plan: Plan | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stepper, (self.rule, self.backend)
+        return Stepper, (self.rule, self.backend, self.norm_group)
+
+    def __deepcopy__(self, _: object) -> "Stepper":
+        return Stepper(self.rule, self.backend, self.norm_group)  # a process group cannot be copied
 
     def step(self, groups: list[Group], states: dict[Any, Any], loss_scale: Value, found_inf: Value) -> None:
         if self.averaging:
             raise RuntimeError("step() was called inside ema_weights(), where the model holds the average")
         self._read_groups(groups, loss_scale is not None or found_inf is not None)
-        grads = self._watch.grads(groups, states) if self._watch else None
-        if grads is None or self.plan is None:
+        local_grads = shards.LocalGrads()
+        grads = self._watch.grads(groups, states, local_grads) if self._watch else None
+        if grads is None or self.plan is None or self._watch is None:
             self._watch = None
             with torch.set_grad_enabled(self._differentiable):
-                self.plan, grads = self._prepare(groups, states)
+                self.plan, grads = self._prepare(groups, states, local_grads)
             self._watch = Watch(self.plan, grads, groups, states)
+        self._watch.about_to_write()
         self.plan.run(grads, 1.0 if loss_scale is None else loss_scale, 0.0 if found_inf is None else found_inf)
 
     def _read_groups(self, groups: list[Group], loss_scaled: bool) -> None:
@@ -81,32 +91,42 @@ class Stepper:
         self._settings, self._differentiable = new, differentiable
         self._values = values if all(map(_is_fixed, values)) else []
 
-    def _prepare(self, groups: list[Group], states: dict[Any, Any]) -> tuple[Plan, list[torch.Tensor]]:
+    def _prepare(
+        self, groups: list[Group], states: dict[Any, Any], local_grads: shards.LocalGrads
+    ) -> tuple[Plan, list[torch.Tensor]]:
         """Check everything first: `states` is written only once nothing can fail."""
         items, grads = [], []
-        made: dict[torch.Tensor, dict[str, torch.Tensor]] = {}
+        made: dict[torch.Tensor, tuple[dict[str, Any], Mapping[str, torch.Tensor]]] = {}
+        ranks = self.ranks(groups)
         for place, (name, index, param) in enumerate(named_params(groups)):
-            if (grad := param.grad) is not None:
-                pipeline, entries = self._settings[index].pipeline, states.get(param, {})
-                routing.check(name, param, grad, pipeline.rule)
-                state.check(name, param, entries, pipeline)
+            if param.grad is not None:
+                name, place = self._only or (name, place)
+                pipeline = self._settings[index].pipeline
+                shards.check(name, param)
+                grads.append(local_grads[param])
+                routing.check(name, shards.local(param), grads[-1], pipeline.rule)
                 if param not in made:
-                    made[param] = state.complete(param, entries, pipeline)
-                items.append(Item(name, index, place, param, made[param]))
-                grads.append(grad)
+                    made[param] = completed(name, param, states.get(param, {}), pipeline)
+                items.append(
+                    Item(name, index, place, shards.local(param), made[param][1], ranks.kind(param) if ranks else 0)
+                )
+        if self._differentiable and ranks:
+            raise ValueError("differentiable=True cannot follow a gradient through shards or across ranks")
         if self._differentiable:
             routes = [routing.DIFFERENTIABLE] * len(items)
         else:
             routes = routing.route_all(items, grads, self.backend)
-        plan = Plan(items, grads, routes, self._settings)
+        plan = Plan(items, grads, routes, self._settings, ranks)
         for message in routing.surprises(items, routes, self._warned):
             warnings.warn(message, stacklevel=2)
-        for item in items:
-            entries = states[item.param]
-            for key in entries.keys() & state.known_keys(self._settings[item.group].pipeline) - item.state.keys():
-                del entries[key]  # another form of a slot
-            entries.update(item.state)
+        for param, (entries, _) in made.items():
+            for key in states[param].keys() - entries.keys():
+                del states[param][key]  # another form of a slot
+            states[param].update(entries)
         return plan, grads
+
+    def ranks(self, groups: Sequence[Group]) -> Ranks | None:
+        return Ranks.of([param for group in groups for param in group["params"]], self.norm_group)
 
     def report(self) -> StepReport:
         if self.plan is None:
@@ -116,6 +136,18 @@ class Stepper:
         no = torch.zeros_like(signals.norm, dtype=torch.bool)
         clipped, skipped = (no if flag is None else flag for flag in (verdict.clipped, verdict.skipped))
         return StepReport(verdict.grad_norm, clipped, skipped)
+
+
+def completed(
+    name: str, param: torch.Tensor, old: Mapping[str, Any], pipeline: Pipeline
+) -> tuple[dict[str, Any], Mapping[str, torch.Tensor]]:
+    """A parameter's new state, and this rank's part of the entries that a step uses."""
+    known = state.known_keys(pipeline)
+    given = shards.local_state(name, param, {key: old[key] for key in known if key in old}, pipeline)
+    state.check(name, shards.local(param), given, pipeline)
+    entries = shards.sharded_state(param, state.complete(shards.local(param), given, pipeline, param.numel()), pipeline)
+    others = {key: value for key, value in old.items() if key not in known}
+    return entries | others, shards.local_state(name, param, entries, pipeline)
 
 
 def _same_structures(old: Sequence[Settings], new: Sequence[Settings]) -> bool:

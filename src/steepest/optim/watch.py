@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from steepest.engine.plan import Plan
+from steepest.optim import shards
 
 _grad, _address = attrgetter("grad"), torch.Tensor.data_ptr
+_is_dict = dict.__instancecheck__
 
 
 def same_objects(a: Sequence[object], b: Sequence[object]) -> bool:
@@ -20,8 +22,7 @@ def _objects(groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any]) -> l
     objects: list[object] = [*state]
     for group in groups:
         objects += (group, *group["params"])
-    for entries in state.values():
-        objects += entries.values() if isinstance(entries, dict) else (entries,)
+    objects += chain.from_iterable(map(dict.values, filter(_is_dict, state.values())))
     return objects
 
 
@@ -48,7 +49,10 @@ class Watch:
     ) -> None:
         self._objects = _objects(groups, state)
         self._params = [item.param for item in plan.items]
+        self._owners = [param for group in groups for param in group["params"] if param.grad is not None]
         self._idle = [param for group in groups for param in group["params"] if param.grad is None]
+        self._sharded = list(filter(shards.is_sharded, self._objects))
+        self._shards = list(map(shards.local, self._sharded))
         fused = [route.backend != "torch" for route in plan.routes]
         self._state = [tensor for item in plan.items for tensor in item.state.values() if tensor.ndim]
         self._fits = _guard([*self._params, *self._state, *grads], plain=all(fused))
@@ -56,13 +60,21 @@ class Watch:
         self._pinned = list(chain(*((item.param, *item.state.values()) for item in compress(plan.items, fused))))
         self._addresses = list(map(_address, self._pinned))
 
-    def grads(self, groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any]) -> list[torch.Tensor] | None:
+    def grads(
+        self, groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any], local_grads: shards.LocalGrads
+    ) -> list[torch.Tensor] | None:
         """The gradients for the plan's items, or None if the plan no longer holds."""
-        grads = list(map(_grad, self._params))
+        grads = list(map(local_grads.__getitem__ if self._sharded else _grad, self._owners))
         holds = (
             same_objects(_objects(groups, state), self._objects)
+            and (not self._sharded or same_objects(list(map(shards.local, self._sharded)), self._shards))
             and self._fits(*self._params, *self._state, *grads)
             and list(map(_address, self._pinned)) == self._addresses
             and not (self._idle and any(param.grad is not None for param in self._idle))
         )
         return grads if holds else None
+
+    def about_to_write(self) -> None:
+        """A `DTensor` has a version counter of its own, beside that of its shard."""
+        if self._sharded:
+            torch.autograd.graph.increment_version([param for param in self._owners if shards.is_sharded(param)])

@@ -1,0 +1,129 @@
+"""Sharded parameters: each rank steps the local part of a `DTensor`, whose state is sharded alike."""
+
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from steepest.engine import layout
+from steepest.engine.pipeline import SCALES, Pipeline
+from steepest.graph import BLOCK, Level
+
+
+def is_sharded(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and without it there is no DTensor
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Any:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def local_grad(param: Any) -> Any:
+    """This rank's part of the gradient, reduced first if it is partial. `param.grad` stays as it is."""
+    grad = param.grad
+    if not (is_sharded(param) and is_sharded(grad)):
+        return grad
+    if grad.placements != param.placements:
+        with torch.no_grad():
+            grad = grad.redistribute(placements=param.placements)
+    part = grad._local_tensor
+    return part.wait() if hasattr(part, "wait") else part
+
+
+class LocalGrads(dict[torch.Tensor, Any]):
+    """Each parameter's `local_grad`, found once in a step: it may take a collective, which all ranks must match."""
+
+    def __missing__(self, param: torch.Tensor) -> Any:
+        return self.setdefault(param, local_grad(param))
+
+
+def check(name: str, param: Any) -> None:
+    if is_sharded(param) != is_sharded(param.grad):
+        raise TypeError(f"of {name} and its gradient, one is a DTensor and the other is not")
+    if is_sharded(param):
+        layout.check_pair(name, param, "gradient", param.grad)
+        if param.device_mesh != param.grad.device_mesh:
+            raise ValueError(f"{name} is on {param.device_mesh}, but its gradient is on {param.grad.device_mesh}")
+        if any(placement.is_partial() for placement in param.placements):
+            raise ValueError(f"{name} is a partial sum ({param.placements}): redistribute it first")
+
+
+def _scales_layout(param: Any) -> tuple[torch.Size, list[Any]]:
+    """The shape and placements of a sharded slot's 8-bit scales: a padded row for each shard.
+
+    Blocks lie within a shard, so they mean nothing under another sharding. The leading dimensions spell the
+    sharding out, so that a checkpoint of another one cannot have the same shape.
+    """
+    from torch.distributed.tensor import Replicate, Shard
+
+    mesh, leading, longest = param.device_mesh, list[int](), []
+    placements: list[Any] = [Replicate()] * mesh.ndim
+    for dim, size in enumerate(param.shape):
+        cuts = [axis for axis, placement in enumerate(param.placements) if getattr(placement, "dim", None) == dim]
+        for axis in cuts:
+            placements[axis] = Shard(len(leading))
+            leading.append(mesh.size(axis))
+            size = -(-size // mesh.size(axis))
+        leading += [] if cuts else [1]
+        longest.append(size)
+    return torch.Size([*leading, -(-math.prod(longest) // BLOCK)]), placements
+
+
+def local_state(name: str, param: Any, state: Mapping[str, Any], pipeline: Pipeline) -> Mapping[str, Any]:
+    """This rank's part of each entry. A whole tensor, as from a checkpoint of one process, is cut to fit."""
+    entries = {}
+    for key, value in state.items():
+        if key.endswith(SCALES) and isinstance(value, torch.Tensor):
+            value = _local_scales(name, param, value)
+        elif is_sharded(param) and pipeline.level(key) is Level.ELEMENT and isinstance(value, torch.Tensor):
+            value = _cut(value, param.device_mesh, param.placements) if value.shape == param.shape else value
+        elif is_sharded(value):
+            value = value.full_tensor()
+        entries[key] = value
+    return entries
+
+
+def _local_scales(name: str, param: Any, scales: torch.Tensor) -> torch.Tensor:
+    if not is_sharded(param) and scales.ndim <= 1:
+        return scales
+    shape, placements = _scales_layout(param) if is_sharded(param) else (None, [])
+    if scales.shape != shape:
+        raise ValueError(
+            f"the 8-bit state of {name} was saved under another sharding, and its blocks cannot be cut anew. "
+            "Load it under the old sharding into an optimizer with state_dtype=torch.bfloat16, "
+            "or save torch_state_dict(): both can be resharded"
+        )
+    return _cut(scales, param.device_mesh, placements).view(-1)[: -(-local(param).numel() // BLOCK)]
+
+
+def _cut(tensor: Any, mesh: Any, placements: Any) -> torch.Tensor:
+    from torch.distributed.tensor import distribute_tensor
+
+    if is_sharded(tensor) and (tensor.device_mesh, tuple(tensor.placements)) != (mesh, tuple(placements)):
+        tensor = tensor.full_tensor()
+    if not is_sharded(tensor):
+        tensor = distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+    part: torch.Tensor = local(tensor)
+    return part
+
+
+def sharded_state(param: Any, entries: Mapping[str, torch.Tensor], pipeline: Pipeline) -> dict[str, torch.Tensor]:
+    """The reverse of `local_state`. Scalars stay plain tensors, the same on every rank."""
+    if not is_sharded(param):
+        return dict(entries)
+    from torch.distributed.tensor import DTensor
+
+    state = {}
+    for key, value in entries.items():
+        shape, stride, placements = param.shape, param.stride(), param.placements
+        if pipeline.level(key) is Level.BLOCK:
+            shape, placements = _scales_layout(param)
+            stride = torch.empty(shape, device="meta").stride()
+            value = torch.nn.functional.pad(value, (0, shape[-1] - len(value))).view(*[1] * (len(shape) - 1), -1)
+        if pipeline.level(key) is not Level.TENSOR:
+            value = DTensor.from_local(value, param.device_mesh, placements, shape=shape, stride=stride)
+        state[key] = value
+    return state
