@@ -1,0 +1,174 @@
+"""Fine-tune a Hugging Face encoder to classify the texts of a CSV file.
+
+python examples/finetune.py train.csv --test test.csv --label-column category
+"""
+
+import argparse
+import csv
+import random
+import time
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import torch
+from torch import nn
+from tqdm import tqdm
+from transformers import AutoModel, AutoTokenizer
+
+import steepest
+
+
+def parse_arguments(argv):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("train", type=Path, help="a comma-separated UTF-8 file with a header")
+    parser.add_argument("--test", type=Path, help="another such file (default: hold out a tenth of the first)")
+    parser.add_argument("--text-column", default="text")
+    parser.add_argument("--label-column", default="label")
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a name or a folder")
+    parser.add_argument("--lr", type=float, default=5e-4, help="suits the default model; try 5e-5 for BERT-base")
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--max-length", type=int, default=128, help="longer texts are cut to this many tokens")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--torch", action="store_true", help="use clip_grad_norm_ and torch's AdamW(fused=True)")
+    parser.add_argument("--plot", type=Path, default="finetune.png")
+    parser.add_argument("--save", type=Path, help="a folder for the encoder, its tokenizer and the head")
+    args = parser.parse_args(argv)
+    if min(args.epochs, args.batch_size, args.max_length) < 1:
+        parser.error("--epochs, --batch-size and --max-length must be 1 or more")
+    return args
+
+
+def read_examples(path, text_column, label_column):
+    """The file's (text, label) pairs."""
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            reader = csv.reader(file, strict=True)
+            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+    except (OSError, UnicodeError, csv.Error) as error:
+        raise SystemExit(f"cannot read {path} as a UTF-8 CSV file: {error}") from None
+    if len(rows) < 2:
+        raise SystemExit(f"{path} needs a header and at least one row")
+    (_, header), *rows = rows
+    for column in (text_column, label_column):
+        if column not in header:
+            raise SystemExit(f"{path} has no column {column!r}; found {header}. See --text-column and --label-column")
+    examples = []
+    for line, row in rows:
+        if len(row) != len(header):
+            raise SystemExit(f"{path}, line {line}: {len(row)} fields, but the header has {len(header)}")
+        text, label = row[header.index(text_column)], row[header.index(label_column)]
+        if not (text and label):
+            raise SystemExit(f"{path}, line {line}: {label_column if text else text_column!r} is empty")
+        examples.append((text, label))
+    return examples
+
+
+def load_data(args):
+    """The examples to train on, those to test on, and the names of their labels."""
+    train = read_examples(args.train, args.text_column, args.label_column)
+    labels = sorted({label for _, label in train})
+    if len(labels) < 2:
+        raise SystemExit(f"{args.train} has only the label {labels[0]!r}, so there is nothing to learn")
+    if args.test is None:
+        random.shuffle(train)
+        held_out = max(1, len(train) // 10)
+        return train[held_out:], train[:held_out], labels
+    test = read_examples(args.test, args.text_column, args.label_column)
+    if unseen := {label for _, label in test} - set(labels):
+        raise SystemExit(f"{args.test} has labels that {args.train} lacks: {sorted(unseen)}")
+    return train, test, labels
+
+
+def make_batches(examples, labels, tokenizer, args):
+    """Batches in random order, each of texts of about one length, so that little time goes into padding."""
+    examples = random.sample(examples, len(examples))
+    tokens = tokenizer([text for text, _ in examples], truncation=True, max_length=args.max_length)["input_ids"]
+    targets = torch.tensor([labels.index(label) for _, label in examples])
+    by_length = torch.tensor([len(ids) for ids in tokens]).argsort(stable=True)
+    batches = [
+        (tokenizer.pad({"input_ids": [tokens[row] for row in rows]}, return_tensors="pt"), targets[rows])
+        for rows in by_length.split(args.batch_size)
+    ]
+    random.shuffle(batches)
+    return [(inputs.to(args.device), targets.to(args.device)) for inputs, targets in batches]
+
+
+class Classifier(nn.Module):
+    """A linear layer on the mean of the encoder's token vectors."""
+
+    def __init__(self, encoder, classes):
+        super().__init__()
+        self.encoder = encoder
+        self.head = nn.Linear(encoder.config.hidden_size, classes)
+
+    def forward(self, inputs):
+        mask = inputs["attention_mask"].unsqueeze(-1)
+        return self.head((self.encoder(**inputs).last_hidden_state * mask).sum(1) / mask.sum(1))
+
+
+def torch_optimizer(model, lr, total_steps):
+    """What `bert_optimizer` does, on torch.optim."""
+    groups = steepest.param_groups(model, lr, weight_decay=0.01, layer_decay=0.95)
+    optimizer = torch.optim.AdamW(groups, eps=1e-6, fused=True)
+
+    def clip(*_):
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+    optimizer.register_step_pre_hook(clip)
+    schedule = steepest.schedules.warmup_linear(total_steps // 10, total_steps)
+    return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
+
+
+@torch.no_grad()
+def evaluate(model, batches):
+    model.eval()
+    return torch.cat([model(inputs).argmax(1) == targets for inputs, targets in batches]).float().mean().item()
+
+
+def plot(losses, accuracy, path):
+    figure, axes = plt.subplots(figsize=(5, 3), layout="constrained")
+    axes.plot(losses, linewidth=1)
+    axes.set(xlabel="step", ylabel="training loss", title=f"Test accuracy {accuracy:.1%}")
+    figure.savefig(path)
+    plt.close(figure)
+
+
+def main(argv=None):
+    args = parse_arguments(argv)
+    random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    train, test, labels = load_data(args)
+    print(f"{len(train)} texts to train on, {len(test)} to test on, {len(labels)} labels")
+
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    model = Classifier(AutoModel.from_pretrained(args.model, dtype=torch.float32), len(labels)).to(args.device)
+    batches = [batch for _ in range(args.epochs) for batch in make_batches(train, labels, tokenizer, args)]
+    make_optimizer = torch_optimizer if args.torch else steepest.recipes.bert_optimizer
+    optimizer, scheduler = make_optimizer(model, args.lr, total_steps=len(batches))
+
+    model.train()
+    losses, start = [], time.perf_counter()
+    for inputs, targets in (progress := tqdm(batches, unit="step")):
+        loss = nn.functional.cross_entropy(model(inputs), targets)
+        loss.backward()
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+        progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
+    seconds = time.perf_counter() - start
+
+    accuracy = evaluate(model, make_batches(test, labels, tokenizer, args))
+    print(f"test accuracy {accuracy:.2%} after {len(batches)} steps in {seconds:.0f} s")
+    if args.save:
+        model.encoder.save_pretrained(args.save)
+        tokenizer.save_pretrained(args.save)
+        torch.save({"labels": labels, "head": model.head.state_dict()}, args.save / "head.pt")
+    plot(losses, accuracy, args.plot)
+    return accuracy
+
+
+if __name__ == "__main__":
+    main()
