@@ -70,7 +70,7 @@ def split(value: Any, numbers: list[Value]) -> Hashable:
         numbers.append(value)
         return _NUMBER
     if cls is bool or cls is str or value is None:
-        return value
+        return value  # type: ignore[no-any-return]
     if cls is tuple:
         return tuple([split(entry, numbers) for entry in value])
     if dataclasses.is_dataclass(cls):
@@ -81,7 +81,7 @@ def split(value: Any, numbers: list[Value]) -> Hashable:
         numbers.append(value)
         return _NUMBER
     simpler = plain(value)
-    return value if simpler is value else split(simpler, numbers)  # type: ignore[no-any-return]
+    return value if simpler is value else split(simpler, numbers)
 
 
 def join(structure: Hashable, number: Callable[[], Value]) -> Any:

@@ -135,7 +135,7 @@ class Pipeline:
         if verdict.factor is not None:  # in two parts where it would be subnormal in float32
             shift = ops.where(verdict.factor < 2.0**-100, 2.0**-64, 1.0)
             grad = grad * shift * (verdict.factor / shift)
-        state = {slot.name: decoded(slot, old) for slot in self.slots}
+        state: Mapping[str, Value] = {slot.name: decoded(slot, old) for slot in self.slots}
         before = param
         param, state = self._checked(self.rule.update(param, grad, state, step))
 

@@ -12,7 +12,7 @@ from steepest.backends import table
 from steepest.backends.triton import emit, runtime
 
 _captured: list[object] = []  # a CUDA graph holds only addresses, and there is no telling when it is last replayed
-_prologue, _body, _squares = map(functools.cache, (emit.prologue, emit.body, emit.squares))
+_prologue, _body, _squares = functools.cache(emit.prologue), functools.cache(emit.body), functools.cache(emit.squares)
 
 
 class _Call(NamedTuple):
