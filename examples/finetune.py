@@ -47,7 +47,7 @@ def read_examples(path, text_column, label_column):
             reader = csv.reader(file, strict=True)
             rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
     except (OSError, UnicodeError, csv.Error) as error:
-        raise SystemExit(f"cannot read {path} as a UTF-8 CSV file: {error}") from None
+        raise SystemExit(f"cannot read {path} as comma-separated UTF-8: {error}") from None
     if len(rows) < 2:
         raise SystemExit(f"{path} needs a header and at least one row")
     (_, header), *rows = rows

@@ -1,7 +1,7 @@
 """Parameter groups: no weight decay on biases and norms, and rates that fall with depth."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -100,7 +100,7 @@ def _outermost_repeats(module: nn.Module) -> Iterator[nn.Module]:
             yield from _outermost_repeats(child)
 
 
-def _kind(module: nn.Module) -> Hashable:
+def _kind(module: nn.Module) -> object:
     """Its class; but that of a plain container says nothing, so there the shapes inside."""
     return tuple(param.shape for param in module.parameters()) if type(module) in _CONTAINERS else type(module)
 

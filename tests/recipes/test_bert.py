@@ -59,6 +59,20 @@ def test_each_block_steps_half_as_far_as_the_one_above(scheduled):
             torch.testing.assert_close(distance, torch.full_like(distance, 0.1 * factor * 0.5**height))
 
 
+def test_trainer_takes_the_pair_and_follows_the_schedule(tmp_path):
+    pytest.importorskip("accelerate")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=4, **sizes))
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=4, max_grad_norm=0, logging_steps=1, use_cpu=True, report_to="none"
+    )
+    data = [{"input_ids": [label, 2], "labels": label} for label in (0, 1)]
+    optimizers = bert_optimizer(model, 0.1, total_steps=4, warmup_steps=2)
+    trainer = transformers.Trainer(model, arguments, train_dataset=data, optimizers=optimizers)
+    trainer.train()
+    assert [entry["learning_rate"] for entry in trainer.state.log_history[:4]] == [0, 0.05, 0.1, 0.05]
+
+
 def test_options_reach_the_optimizer():
     optimizer, _ = bert_optimizer(make_model(), 0.1, 10, max_grad_norm=None, bias_correction=False)
     assert {(group["max_grad_norm"], group["bias_correction"]) for group in optimizer.param_groups} == {(None, False)}
