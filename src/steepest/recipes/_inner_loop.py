@@ -55,7 +55,7 @@ class InnerLoop:
 
     def start(self) -> Tensors:
         """The model's own parameters that every task starts from."""
-        own = dict(self.model.named_parameters())
+        own: Tensors = dict(self.model.named_parameters())
         if params := {name: own[name] for name in self.names if own[name].requires_grad}:
             return params
         raise ValueError(f"there is nothing to adapt, because these parameters are all frozen: {self.names}")
@@ -99,8 +99,9 @@ class InnerLoop:
     def forward(self, own: Copies, *args: Any, **kwargs: Any) -> tuple[Any, Tensors]:
         """The output of one task's copy, and its new buffers."""
         tensors = own.params | {name: buffer.clone() for name, buffer in own.buffers.items()}
-        output = functional_call(self.model, tensors, args, kwargs)
-        return output, {name: tensors[name].detach() for name in own.buffers}
+        placed = {place: tensors[name] for place, name in _places(self.model).items() if name in tensors}
+        output = functional_call(self.model, placed, args, kwargs, tie_weights=False)
+        return output, {name: placed[name].detach() for name in own.buffers}
 
     def _loss(self, own: Copies, batch: Batch) -> tuple[Tensor, Tensors]:
         inputs, targets = batch
@@ -127,6 +128,20 @@ class InnerLoop:
 
         stepped, state = torch.vmap(update)(params, grads, state)
         return {name: stepped[name] for name in grads}, state
+
+
+def _places(model: nn.Module) -> dict[str, str]:
+    """For each attribute that holds a parameter or a buffer, that tensor's first name.
+
+    torch's `tie_weights` visits a module once for each of its names, and then leaves our tensors in the model.
+    """
+    first_names: dict[Tensor, str] = {}
+    return {
+        place: first_names.setdefault(tensor, place)
+        for prefix, module in model.named_modules()
+        for members in (module.named_parameters, module.named_buffers)
+        for place, tensor in members(prefix, recurse=False, remove_duplicate=False)
+    }
 
 
 def one_task(nest: Any, task: int) -> Any:
