@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import mse_loss
+from torch.nn.utils.parametrizations import weight_norm
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -129,16 +130,32 @@ def test_meta_gradients_match_finite_differences(options):
     assert_matches_finite_differences(MetaOptimizer(mlp(), mse_loss, inner_lr=0.1, inner_steps=3, **options), *tasks())
 
 
-def test_meta_gradients_through_batch_norm_match_finite_differences():
-    assert_matches_finite_differences(MetaOptimizer(mlp(nn.BatchNorm1d(4)), mse_loss, inner_lr=0.1), *tasks())
+@pytest.mark.parametrize(
+    "layer",
+    [lambda: nn.BatchNorm1d(4), lambda: nn.LayerNorm(4), lambda: weight_norm(nn.Linear(4, 4))],
+    ids=["batch", "layer", "weight"],
+)
+def test_meta_gradients_through_norms_match_finite_differences(layer):
+    model, (support, query) = mlp(layer()), tasks()
+    meta, (x, y) = MetaOptimizer(model, mse_loss, inner_lr=0.1), (part[0] for part in support)
+    assert_close(meta.adapt(x, y, steps=2)(x), fitted_by_torch(model, x, y, 2)(x))
+    assert_matches_finite_differences(meta, support, query)
 
 
 @pytest.mark.parametrize(("training", "count"), [(True, 2), (False, 2), (True, 1)])
 def test_attention_has_second_derivatives(training, count):
     model = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, activation="gelu", batch_first=True).train(training)
     assert_matches_finite_differences(MetaOptimizer(model, mse_loss, inner_lr=0.1), *tasks(shape=(count, 2, 3, 4)))
-    assert torch.backends.mha.get_fastpath_enabled()
     assert torch.backends.cuda.flash_sdp_enabled()
+
+
+@pytest.mark.parametrize("options", [{"padding_idx": 1}, {"padding_idx": -1}, {"sparse": True}])
+def test_every_task_adapts_an_embedding_as_torch_does(options):
+    model, ids, y = nn.Embedding(3, 4, **options), torch.arange(15).view(3, 5) % 3, torch.randn(3, 5, 4)
+    loss = MetaOptimizer(model, mse_loss, inner_lr=0.1, inner_steps=2).backward((ids, y), (ids, y))
+    fits = [fitted_by_torch(model, x, target, 2)(x) for x, target in zip(ids, y, strict=True)]
+    assert_close(loss, mse_loss(torch.stack(fits), y))
+    assert model.padding_idx is None or not model.weight.grad[model.padding_idx].any()
 
 
 @pytest.mark.parametrize("name", [name for name in rules.__all__ if name not in ("Rule", "Slot")])

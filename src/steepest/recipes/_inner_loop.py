@@ -4,19 +4,18 @@ Only the forward pass and the rule run under `vmap`. Gradients come from ordinar
 so the gradient of their summed losses is each task's own. A model that `vmap` refuses needs only a loop in its place.
 """
 
-import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map
 
 from steepest import functional
+from steepest.recipes._exact import exact_gradients
 from steepest.rules import Rule
 
 Tensors: TypeAlias = dict[str, Tensor]
@@ -80,7 +79,7 @@ class InnerLoop:
 
     def losses(self, copies: Copies, batch: Batch) -> tuple[Tensor, Tensors]:
         """Each task's loss, and its buffers after the forward pass."""
-        with _twice_differentiable():
+        with exact_gradients():
             if not self._use_vmap or len(tree_leaves(batch)[0]) == 1:
                 return self._task_by_task(copies, batch)
             rewind = random_state(tree_leaves(copies)[0].device)
@@ -159,21 +158,3 @@ def random_state(device: torch.device) -> Callable[[], None]:
             module.set_rng_state(on_device, device)
 
     return rewind
-
-
-@contextlib.contextmanager
-def _twice_differentiable() -> Iterator[None]:
-    """Keep the model off the paths whose gradients would be missing or wrong."""
-    no_checkpointing = torch.autograd.graph.disable_saved_tensors_hooks(
-        "MetaOptimizer cannot run with activation checkpointing or other hooks on saved tensors: turn them off. "
-        "A checkpoint would recompute with the model's own weights, and not the adapted ones"
-    )
-    # Fused attention has no second derivative. nn.MultiheadAttention's fast path has not even a first, and it is
-    # taken in eval mode under vmap, where no tensor admits to requiring a gradient.
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with no_checkpointing, sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
