@@ -1,5 +1,6 @@
 """One gradient norm over all ranks, in which each element counts once."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,34 +10,38 @@ from steepest.backends.torch import moved
 from steepest.optim import shards
 
 
-def _spread(param: Any) -> Any:
-    return (param.device_mesh, tuple(p.is_replicate() for p in param.placements)) if shards.is_sharded(param) else None
+def _pieces(param: Any) -> int:
+    """How many different shards the parameter has."""
+    if not shards.is_sharded(param):
+        return 1
+    cuts = zip(param.device_mesh.shape, param.placements, strict=True)
+    return math.prod(size for size, placement in cuts if not placement.is_replicate())
 
 
 class Ranks:
-    """Sorts parameters into kinds, by their mesh and the dimensions of it along which they are copies.
+    """Sorts parameters into kinds, by their number of shards.
+
+    A rank's squares, each times that number, have the whole sum for their mean over the mesh. So copies are averaged,
+    plain tensors among them, and all ranks agree even on an inf that one of them has.
 
     It is made from all the parameters, with a gradient or not, so every rank makes the same calls.
     """
 
-    def __init__(self, params: Sequence[torch.Tensor], norm_group: Any) -> None:
-        self._kinds = {spread: kind for kind, spread in enumerate(dict.fromkeys([None, *map(_spread, params)]))}
+    def __init__(self, params: Sequence[Any], norm_group: Any) -> None:
+        self._kinds = {pieces: kind for kind, pieces in enumerate(dict.fromkeys(map(_pieces, params)) or [1])}
         self.kinds = len(self._kinds)
-        if params:
-            self._device = shards.local(next(filter(shards.is_sharded, params), params[0])).device
-        else:  # a rank of ZeroRedundancyOptimizer may have none
-            self._device = torch.device("cuda" if "nccl" in torch.distributed.get_backend(norm_group) else "cpu")
-        weights: dict[tuple[int, ...], tuple[Any, list[float]]] = {}
-        for kind, (mesh, copies) in enumerate(list(self._kinds)[1:], 1):
-            for axis in range(mesh.ndim):
-                if (size := mesh.size(axis)) > 1:
-                    group = mesh.get_group(axis)
-                    members = tuple(torch.distributed.get_process_group_ranks(group))
-                    # Copies are averaged, plain tensors among them, so that all agree even on an inf that one has.
-                    _, row = weights.setdefault(members, (group, [1 / size] + [0.0] * (self.kinds - 1)))
-                    row[kind] = 1 / size if copies[axis] else 1.0
-        rounds = [*weights.values(), *([] if norm_group is None else [(norm_group, [1.0] * self.kinds)])]
-        self._rounds = [(group, moved(torch.tensor(row, dtype=torch.float64), self._device)) for group, row in rounds]
+        meshes = list(dict.fromkeys(param.device_mesh for param in filter(shards.is_sharded, params)))
+        groups = [mesh.get_group(axis) for mesh in meshes for axis in range(mesh.ndim) if mesh.size(axis) > 1]
+        by_members = {tuple(torch.distributed.get_process_group_ranks(group)): group for group in groups}
+        self._groups = [*by_members.values(), *([] if norm_group is None else [norm_group])]
+        self._weights = [pieces / math.prod(map(len, by_members)) for pieces in self._kinds]
+        # Offloaded shards are not where their group can reduce, and a rank of ZeroRedundancyOptimizer may have none.
+        if meshes:
+            self._device = torch.empty(0, device=meshes[0].device_type).device
+        elif torch.distributed.get_backend(norm_group) == "nccl" or not params:
+            self._device = torch.empty(0, device=_device_type(norm_group)).device
+        else:
+            self._device = params[0].device
 
     @staticmethod
     def of(params: Sequence[torch.Tensor], norm_group: Any) -> "Ranks | None":
@@ -44,13 +49,18 @@ class Ranks:
         return Ranks(params, norm_group) if norm_group is not None or any(map(shards.is_sharded, params)) else None
 
     def kind(self, param: torch.Tensor) -> int:
-        return self._kinds[_spread(param)]
+        return self._kinds[_pieces(param)]
 
     def total(self, norms: Sequence[torch.Tensor]) -> torch.Tensor:
-        """From this rank's norm for each kind: one small all-reduce for each mesh dimension."""
-        squares = torch.stack([moved(norm, self._device) for norm in norms]).square()
-        for group, weights in self._rounds:
-            summed = squares * weights
-            torch.distributed.all_reduce(summed, group=group)
-            squares = torch.where(weights > 0, summed, squares)
-        return squares.sum().sqrt()
+        """From this rank's norm for each kind: an all-reduce of one number for each mesh dimension."""
+        total, *others = (
+            moved(norm, self._device).square() * weight for norm, weight in zip(norms, self._weights, strict=True)
+        )
+        total = sum(others, total)
+        for group in self._groups:
+            torch.distributed.all_reduce(total, group=group)
+        return total.sqrt()
+
+
+def _device_type(group: Any) -> str:
+    return "cuda" if "nccl" in torch.distributed.get_backend(group) else "cpu"

@@ -1,5 +1,6 @@
 """Sharded parameters: each rank steps the local part of a `DTensor`, whose state is sharded alike."""
 
+import itertools
 import math
 import sys
 from collections.abc import Mapping
@@ -7,8 +8,8 @@ from typing import Any
 
 import torch
 
-from steepest.engine import layout
-from steepest.engine.pipeline import SCALES, Pipeline
+from steepest.engine import layout, storage
+from steepest.engine.pipeline import CODES, SCALES, Pipeline
 from steepest.graph import BLOCK, Level
 
 
@@ -55,11 +56,12 @@ def _scales_layout(param: Any) -> tuple[torch.Size, list[Any]]:
     """The shape and placements of a sharded slot's 8-bit scales: a padded row for each shard.
 
     Blocks lie within a shard, so they mean nothing under another sharding. The leading dimensions spell the
-    sharding out, so that a checkpoint of another one cannot have the same shape.
+    sharding out, so that a checkpoint of another one cannot have the same shape. Each row has a spare entry, or
+    torch would broadcast slices of one process's scales into them; and one more for each cut that is strided.
     """
     from torch.distributed.tensor import Replicate, Shard
 
-    mesh, leading, longest = param.device_mesh, list[int](), []
+    mesh, leading, longest, spare = param.device_mesh, list[int](), [], 1
     placements: list[Any] = [Replicate()] * mesh.ndim
     for dim, size in enumerate(param.shape):
         cuts = [axis for axis, placement in enumerate(param.placements) if getattr(placement, "dim", None) == dim]
@@ -67,36 +69,67 @@ def _scales_layout(param: Any) -> tuple[torch.Size, list[Any]]:
             placements[axis] = Shard(len(leading))
             leading.append(mesh.size(axis))
             size = -(-size // mesh.size(axis))
+            spare += type(param.placements[axis]) is not Shard
         leading += [] if cuts else [1]
         longest.append(size)
-    return torch.Size([*leading, -(-math.prod(longest) // BLOCK)]), placements
+    return torch.Size([*leading, -(-math.prod(longest) // BLOCK) + spare]), placements
 
 
 def local_state(name: str, param: Any, state: Mapping[str, Any], pipeline: Pipeline) -> Mapping[str, Any]:
     """This rank's part of each entry. A whole tensor, as from a checkpoint of one process, is cut to fit."""
     entries = {}
-    for key, value in state.items():
-        if key.endswith(SCALES) and isinstance(value, torch.Tensor):
-            value = _local_scales(name, param, value)
+    for key, value in _without_foreign_blocks(name, param, state, pipeline).items():
+        if is_sharded(param) and key.endswith(SCALES) and isinstance(value, torch.Tensor):
+            value = _cut(value, param.device_mesh, _scales_layout(param)[1]).view(-1)[: _blocks(local(param))]
         elif is_sharded(param) and pipeline.level(key) is Level.ELEMENT and isinstance(value, torch.Tensor):
             value = _cut(value, param.device_mesh, param.placements) if value.shape == param.shape else value
-        elif is_sharded(value):
-            value = value.full_tensor()
+        else:
+            value = _whole(value)
         entries[key] = value
     return entries
 
 
-def _local_scales(name: str, param: Any, scales: torch.Tensor) -> torch.Tensor:
-    if not is_sharded(param) and scales.ndim <= 1:
-        return scales
-    shape, placements = _scales_layout(param) if is_sharded(param) else (None, [])
-    if scales.shape != shape:
+def _blocks(tensor: torch.Tensor) -> int:
+    return -(-tensor.numel() // BLOCK)
+
+
+def _whole(value: Any) -> Any:
+    return value.full_tensor() if is_sharded(value) else value
+
+
+def _without_foreign_blocks(name: str, param: Any, state: Mapping[str, Any], pipeline: Pipeline) -> Mapping[str, Any]:
+    """`state`, with the 8-bit slots that were coded under another sharding decoded."""
+    for slot in pipeline.slots:
+        keys = slot.name + CODES, slot.name + SCALES
+        codes, scales = map(state.get, keys)
+        if not (isinstance(codes, torch.Tensor) and isinstance(scales, torch.Tensor)):
+            continue
+        if scales.shape != _scales_layout(param)[0] if is_sharded(param) else scales.ndim > 1:
+            value = _decoded(name, slot.holds, _whole(codes), _whole(scales))
+            state = {key: state[key] for key in state if key not in keys} | {slot.name: value}
+    return state
+
+
+def _decoded(name: str, holds: str, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """A whole slot in float32, shard by shard as the shape of `scales` spells them out."""
+    if scales.ndim == 1:
+        scales = scales.view(*[1] * codes.ndim, -1)
+    if scales.ndim != codes.ndim + 1:
         raise ValueError(
-            f"the 8-bit state of {name} was saved under another sharding, and its blocks cannot be cut anew. "
-            "Load it under the old sharding into an optimizer with state_dtype=torch.bfloat16, "
-            "or save torch_state_dict(): both can be resharded"
+            f"the 8-bit state of {name} was saved under another sharding, which cut one dimension twice, and its "
+            "blocks cannot be cut anew. Resume under the old sharding, load the optimizer's state_dict() into one "
+            "with state_dtype=torch.float32, and save that: it can be resharded"
         )
-    return _cut(scales, param.device_mesh, placements).view(-1)[: -(-local(param).numel() // BLOCK)]
+    value, counts = torch.empty_like(codes, dtype=torch.float32), scales.shape[:-1]
+    lengths = [-(-size // count) for size, count in zip(codes.shape, counts, strict=True)]
+    for shard in itertools.product(*map(range, counts)):
+        part = tuple(slice(index * length, (index + 1) * length) for index, length in zip(shard, lengths, strict=True))
+        if (blocks := _blocks(codes[part])) > scales.shape[-1]:
+            raise ValueError(f"the 8-bit state of {name} has too few scales: {tuple(scales.shape)}")
+        if blocks:
+            decoded = storage.CODES[holds].decode(codes[part].reshape(-1).int(), scales[shard][:blocks])
+            value[part] = decoded.view(codes[part].shape)
+    return value
 
 
 def _cut(tensor: Any, mesh: Any, placements: Any) -> torch.Tensor:
@@ -115,6 +148,7 @@ def sharded_state(param: Any, entries: Mapping[str, torch.Tensor], pipeline: Pip
     if not is_sharded(param):
         return dict(entries)
     from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
     state = {}
     for key, value in entries.items():
@@ -124,6 +158,8 @@ def sharded_state(param: Any, entries: Mapping[str, torch.Tensor], pipeline: Pip
             stride = torch.empty(shape, device="meta").stride()
             value = torch.nn.functional.pad(value, (0, shape[-1] - len(value))).view(*[1] * (len(shape) - 1), -1)
         if pipeline.level(key) is not Level.TENSOR:
-            value = DTensor.from_local(value, param.device_mesh, placements, shape=shape, stride=stride)
+            # Not from_local, which would move the state of a shard that is offloaded to the mesh's device.
+            spec = DTensorSpec(param.device_mesh, tuple(placements), TensorMeta(shape, stride, value.dtype))
+            value = DTensor(value, spec, requires_grad=False)
         state[key] = value
     return state
