@@ -122,9 +122,9 @@ class PositiveCode:
         self._roots = roots
         (root_of_one,) = struct.unpack("f", struct.pack("I", 0x3F800000 >> roots))
         self._unit: float = root_of_one / self._TOP
-        # Rules divide by these, so none that is above 0 may fall under about code 3. That is as small beside its
-        # block as the least signed code, and the neighbours of an outlier cannot take a giant step.
-        self._least = (3 / self._TOP) ** (2**roots)
+        # Rules divide by these, so none that is above 0 may fall under about code 6. That is as small beside its
+        # block as signed code 3, the size of that code's noise, so the neighbours of an outlier take no giant step.
+        self._least = (6 / self._TOP) ** (2**roots)
 
     def decode(self, codes: Value, scales: Value) -> Value:
         root = bits.to_float(codes & 0xFF) * self._unit
