@@ -43,6 +43,23 @@ def test_every_rule_compiles(build, case, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("name", "dtype", "options"),
+    [
+        ("AdamW", torch.bfloat16, {"state_dtype": torch.int8} | EVERY_OPTION),
+        ("AdamW", torch.bfloat16, {"rounding": "compensated"}),
+        ("Adamax", torch.float16, {"state_dtype": torch.int8, "rounding": "compensated"}),
+        ("SGD", torch.float16, {}),
+    ],
+    ids=["int8", "bfloat16-compensated", "float16-compensated", "float16"],
+)
+def test_compact_storage_compiles(build, name, dtype, options, target):
+    program = program_of(Case(name, {}), dtype, **options)
+    assert _has_machine_code(build(emit.prologue(program), target))
+    assert _has_machine_code(build(emit.body(program), target))
+
+
+@pytest.mark.parametrize("target", TARGETS)
 def test_the_norm_compiles_without_atomics(build, target):
     dtypes = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
     for source in [emit.root_of_sum(), *map(emit.squares, dtypes)]:

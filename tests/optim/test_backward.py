@@ -1,0 +1,236 @@
+"""`step_in_backward` gives the results of an ordinary loop, without holding the gradients."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import steepest
+from tests.compact import assert_identical, peak_bytes, snapshot
+from tests.support import OPTIMIZERS
+
+
+class Net(nn.Module):
+    """Has a weight that is used twice, a layer that only some batches use, one that none does, and a frozen one."""
+
+    def __init__(self, width=8):
+        super().__init__()
+        self.first, self.last = nn.Linear(width, width, bias=False), nn.Linear(width, width, bias=False)
+        self.last.weight = self.first.weight
+        self.sometimes, self.never, self.frozen = (nn.Parameter(torch.randn(width)) for _ in range(3))
+        self.frozen.requires_grad_(False)
+
+    def forward(self, batch):
+        inputs = torch.randn(4, len(self.never), generator=torch.Generator().manual_seed(batch))
+        hidden = self.first(inputs.to(self.never)).tanh() + self.frozen
+        return self.last(hidden * self.sometimes if batch % 3 == 0 else hidden).square().mean()
+
+
+def loop(model, optimizer, steps, accumulation_steps=1):
+    for step in steps:
+        for batch in range(step * accumulation_steps, (step + 1) * accumulation_steps):
+            model(batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def twins(make_optimizer, model=None):
+    model = Net() if model is None else model
+    return [(each, make_optimizer(each)) for each in (model, copy.deepcopy(model))]
+
+
+@pytest.mark.parametrize("accumulation_steps", [1, 2])
+@pytest.mark.parametrize("case", OPTIMIZERS, ids=str)
+@pytest.mark.usefixtures("float64_default")
+def test_the_weights_are_those_of_torchs_ordinary_loop(case, accumulation_steps):
+    model = Net()
+    twin = copy.deepcopy(model)
+    optimizer = case.ours(model)
+    with steepest.step_in_backward(optimizer, accumulation_steps):
+        loop(model, optimizer, range(4), accumulation_steps)
+    loop(twin, case.torchs(twin.parameters()), range(4), accumulation_steps)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize(
+    "options", [{"state_dtype": torch.int8}, {"rounding": "compensated", "ema_decay": 0.9}], ids=["int8", "compensated"]
+)
+def test_the_rounding_noise_is_that_of_an_ordinary_step(backend, options):
+    model = Net(64).to(backend.device, torch.bfloat16)
+    ours, plain = twins(lambda each: steepest.AdamW(each, backend=backend.name, **options), model)
+    with steepest.step_in_backward(ours[1], 2):
+        loop(*ours, range(2), 2)
+    loop(*plain, range(2), 2)
+    assert_identical(snapshot(ours[1]), snapshot(plain[1]))
+
+
+def test_a_gradient_is_kept_until_its_last_pass_and_then_freed():
+    model = Net()
+    before, optimizer = model.first.weight.detach().clone(), steepest.SGD(model, lr=0.1)
+    steepest.step_in_backward(optimizer, accumulation_steps=2)
+    model(0).backward()
+    assert model.first.weight.grad is not None
+    assert torch.equal(model.first.weight, before)
+    model(1).backward()
+    assert model.first.weight.grad is None
+    assert not torch.equal(model.first.weight, before)
+    assert model.sometimes.grad is not None
+    optimizer.step()
+    assert model.sometimes.grad is None
+    assert model.never not in optimizer.state
+
+
+def test_an_early_step_uses_the_gradients_so_far():
+    """As at the end of an epoch whose batches do not divide evenly."""
+    ours, plain = twins(steepest.AdamW)
+    steepest.step_in_backward(ours[1], accumulation_steps=3)
+    for each in (ours, plain):
+        loop(*each, [0], accumulation_steps=2)
+        loop(*each, [1], accumulation_steps=3)
+    assert_identical(snapshot(ours[1]), snapshot(plain[1]))
+
+
+def test_groups_a_scheduler_and_a_loaded_checkpoint_are_followed():
+    def make(model):
+        return steepest.AdamW([{"params": model.first, "lr": 0.1}, {"params": [("scale", model.sometimes)]}])
+
+    ours, plain = twins(make)
+    steepest.step_in_backward(ours[1])
+    for model, optimizer in (ours, plain):
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        loop(model, optimizer, [0])
+        saved = copy.deepcopy(optimizer.state_dict())
+        for step in range(1, 6):
+            loop(model, optimizer, [step])
+            scheduler.step()
+            if step == 2:
+                optimizer.load_state_dict(saved)
+    assert_identical(snapshot(ours[1]), snapshot(plain[1]))
+
+
+def test_parameters_that_are_added_or_thawed_later_are_stepped_by_step():
+    ours, plain = twins(lambda model: steepest.AdamW([model.first.weight, model.frozen]))
+    steepest.step_in_backward(ours[1])
+    for model, optimizer in (ours, plain):
+        model.frozen.requires_grad_(True)
+        optimizer.add_param_group({"params": [model.sometimes]})
+        loop(model, optimizer, range(4))
+    assert_identical(snapshot(ours[1]), snapshot(plain[1]))
+
+
+def test_a_closure_and_activation_checkpointing_work():
+    ours, plain = twins(steepest.AdamW)
+    steepest.step_in_backward(ours[1])
+    ours[1].step(lambda: checkpoint(ours[0], 0, use_reentrant=False).backward())
+    loop(*plain, [0])
+    assert_identical(snapshot(ours[1]), snapshot(plain[1]))
+
+
+def test_a_sparse_gradient_is_stepped():
+    embedding = nn.Embedding(5, 3, sparse=True)
+    expected = embedding.weight.detach() - torch.tensor([0, 1, 0, 0.5, 0])[:, None]
+    with steepest.step_in_backward(steepest.SGD(embedding, lr=0.5)):
+        embedding(torch.tensor([1, 1, 3])).sum().backward()
+    torch.testing.assert_close(embedding.weight.detach(), expected)
+
+
+def test_removing_the_handle_brings_back_the_ordinary_step():
+    model = Net()
+    before, optimizer = model.first.weight.detach().clone(), steepest.SGD(model, lr=0.1)
+    with steepest.step_in_backward(optimizer) as handle:
+        pass
+    model(0).backward()
+    assert torch.equal(model.first.weight, before)
+    optimizer.step()
+    torch.testing.assert_close(model.first.weight.detach(), before - 0.1 * model.first.weight.grad)
+
+    steepest.step_in_backward(optimizer)
+    handle.remove()  # the old handle has no hold on the new hooks
+    with pytest.raises(RuntimeError, match="already steps in backward"):
+        steepest.step_in_backward(optimizer)
+
+
+def test_the_peak_falls_by_nearly_all_of_the_gradients():
+    model = nn.Sequential(*(nn.Linear(128, 128) for _ in range(32)))
+    optimizer, inputs = steepest.AdamW(model), torch.randn(1, 128)
+
+    def step():
+        model(inputs).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step()
+    ordinary = peak_bytes(step)
+    with steepest.step_in_backward(optimizer):
+        step()
+        assert ordinary - peak_bytes(step) > 0.95 * sum(param.nbytes for param in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"max_grad_norm": 1.0}, "need every gradient"),
+        ({"skip_nonfinite": True}, "need every gradient"),
+        ({"differentiable": True}, "cannot record"),
+        ({"fused": True}, "GradScaler"),
+    ],
+    ids=str,
+)
+def test_what_it_cannot_honour_is_refused_with_the_reason(options, reason):
+    model = Net()
+    with pytest.raises(ValueError, match=reason):
+        steepest.step_in_backward(steepest.AdamW(model, **options))
+    model(0).backward()
+    assert model.first.weight.grad is not None  # no hook was left behind
+
+
+def test_clipping_that_a_checkpoint_brings_is_refused_before_any_update():
+    model = Net()
+    optimizer = steepest.AdamW(model)
+    steepest.step_in_backward(optimizer)
+    optimizer.load_state_dict(steepest.AdamW(model, max_grad_norm=1.0).state_dict())
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match="need every gradient"):
+        model(0).backward()
+    assert_identical(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("accumulation_steps", [0, -1, 1.5, "2", None])
+def test_accumulation_steps_must_be_a_count(accumulation_steps):
+    with pytest.raises(ValueError, match="accumulation_steps must be a whole number"):
+        steepest.step_in_backward(steepest.AdamW(Net()), accumulation_steps)
+
+
+def test_torchs_optimizer_is_refused():
+    with pytest.raises(TypeError, match="takes a steepest optimizer"):
+        steepest.step_in_backward(torch.optim.AdamW(Net().parameters()))
+
+
+def test_several_ranks_are_refused(monkeypatch):
+    optimizer = steepest.AdamW(Net())
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    with pytest.raises(RuntimeError, match="before the ranks have averaged"):
+        steepest.step_in_backward(optimizer)
+
+
+def test_a_backward_pass_too_many_names_the_parameter_and_updates_nothing():
+    model = Net()
+    optimizer = steepest.AdamW(model)
+    steepest.step_in_backward(optimizer)
+    model(1).backward()
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match=r"'first\.weight' has been updated.*call step\(\)"):
+        model(1).backward()
+    assert_identical(snapshot(optimizer), before)
+
+
+def test_a_backward_pass_inside_ema_weights_is_refused():
+    model = Net()
+    optimizer = steepest.AdamW(model, ema_decay=0.9)
+    steepest.step_in_backward(optimizer)
+    loop(model, optimizer, [0])
+    with optimizer.ema_weights(), pytest.raises(RuntimeError, match="inside ema_weights"):
+        model(1).backward()
