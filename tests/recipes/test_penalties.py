@@ -92,3 +92,11 @@ def test_float16_gradients_do_not_overflow_when_squared():
 def test_batches_of_two_shapes_are_an_error():
     with pytest.raises(ValueError, match=r"\(5, 3\) and \(1, 3\)"):
         gradient_penalty(nn.Linear(3, 1), torch.randn(5, 3), torch.randn(1, 3))
+
+
+def test_a_weight_normed_critic_gets_the_true_gradient_of_its_penalty():
+    layers = [torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(3, 3)) for _ in range(2)]
+    critic = torch.nn.Sequential(layers[0], torch.nn.Tanh(), layers[1]).double()
+    real = torch.randn(4, 3, dtype=torch.float64)
+    weights = [param for name, param in critic.named_parameters() if "weight" in name]
+    assert torch.autograd.gradcheck(lambda *_: recipes.r1_penalty(critic, real), weights)

@@ -14,11 +14,7 @@ from torch.overrides import TorchFunctionMode
 @contextlib.contextmanager
 def exact_gradients() -> Iterator[None]:
     """Around a forward pass. The outputs stay the same, up to rounding."""
-    no_checkpointing = torch.autograd.graph.disable_saved_tensors_hooks(
-        "MetaOptimizer cannot run with activation checkpointing or other hooks on saved tensors: turn them off. "
-        "A checkpoint would recompute with the model's own weights, and not the adapted ones"
-    )
-    with no_checkpointing, sdpa_kernel(SDPBackend.MATH), _Substitutions():  # fused attention has no second derivative
+    with sdpa_kernel(SDPBackend.MATH), _Substitutions():  # fused attention has no second derivative
         yield
 
 

@@ -79,7 +79,11 @@ class InnerLoop:
 
     def losses(self, copies: Copies, batch: Batch) -> tuple[Tensor, Tensors]:
         """Each task's loss, and its buffers after the forward pass."""
-        with exact_gradients():
+        no_checkpointing = torch.autograd.graph.disable_saved_tensors_hooks(
+            "MetaOptimizer cannot run with activation checkpointing or other hooks on saved tensors: turn them off. "
+            "A checkpoint would recompute with the model's own weights, and not the adapted ones"
+        )
+        with no_checkpointing, exact_gradients():
             if not self._use_vmap or len(tree_leaves(batch)[0]) == 1:
                 return self._task_by_task(copies, batch)
             rewind = random_state(tree_leaves(copies)[0].device)

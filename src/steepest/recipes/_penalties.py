@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from steepest.recipes._exact import exact_gradients
 
 
 @torch.enable_grad()
@@ -34,7 +35,7 @@ def r1_penalty(discriminator: Callable[..., Tensor], real: Tensor, *condition: A
 def _input_gradients(discriminator: Callable[..., Tensor], samples: Tensor, condition: tuple[Any, ...]) -> Tensor:
     """One row for each sample: the gradient of the sum of its scores, in at least float32."""
     samples = samples.detach().requires_grad_()
-    with sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
+    with exact_gradients():
         scores = discriminator(samples, *condition)
     (grad,) = torch.autograd.grad(scores.sum(), samples, create_graph=True)
     return grad.reshape(len(samples), -1).to(torch.promote_types(grad.dtype, torch.float32))
