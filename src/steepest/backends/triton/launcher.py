@@ -26,6 +26,8 @@ class _Call(NamedTuple):
 
 class Launcher(table.Launcher):
     def __init__(self, batches: Sequence[table.Batch], numbers: int, shared: torch.Tensor) -> None:
+        if runtime.interpreting() and not shared.is_cpu:
+            raise RuntimeError("TRITON_INTERPRET is set, and the interpreter cannot read a GPU's memory by address")
         super().__init__(batches, numbers, shared)
         self._device, self._batches = shared.device, batches
         self._moving = list(itertools.accumulate((8 * len(batch.rows) for batch in batches[:-1]), initial=8 * numbers))
