@@ -99,4 +99,4 @@ def test_a_weight_normed_critic_gets_the_true_gradient_of_its_penalty():
     critic = torch.nn.Sequential(layers[0], torch.nn.Tanh(), layers[1]).double()
     real = torch.randn(4, 3, dtype=torch.float64)
     weights = [param for name, param in critic.named_parameters() if "weight" in name]
-    assert torch.autograd.gradcheck(lambda *_: recipes.r1_penalty(critic, real), weights)
+    assert torch.autograd.gradcheck(lambda *_: r1_penalty(critic, real), weights)
