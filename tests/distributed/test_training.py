@@ -324,6 +324,19 @@ def test_partial_gradients_are_reduced_first(placement):
 
 
 @on_ranks(2)
+def test_a_gradient_that_turns_partial_and_a_shard_that_is_replaced_are_noticed():
+    param = nn.Parameter(spread(torch.zeros(3), line(), [Replicate()]))
+    optimizer = steepest.SGD([param], lr=1.0)
+    for placement, expected in [(Replicate(), -1), (Partial(), -3), (Replicate(), -4)]:
+        param.grad = DTensor.from_local(torch.ones(3), line(), [placement])
+        optimizer.step()
+        assert param.to_local().tolist() == [expected] * 3
+    param._local_tensor = torch.zeros(3)  # as FSDP does when it pads or pins a shard
+    optimizer.step()
+    assert param.to_local().tolist() == [-1] * 3
+
+
+@on_ranks(2)
 def test_a_rank_with_no_gradient_takes_part():
     (theirs,) = make_params(shapes=[(5, 7)])
     ours = nn.Parameter(spread(theirs, line(), [Shard(0)]))

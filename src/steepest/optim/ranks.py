@@ -36,12 +36,9 @@ class Ranks:
         self._groups = [*by_members.values(), *([] if norm_group is None else [norm_group])]
         self._weights = [pieces / math.prod(map(len, by_members)) for pieces in self._kinds]
         # Offloaded shards are not where their group can reduce, and a rank of ZeroRedundancyOptimizer may have none.
-        if meshes:
-            self._device = torch.empty(0, device=meshes[0].device_type).device
-        elif torch.distributed.get_backend(norm_group) == "nccl" or not params:
-            self._device = torch.empty(0, device=_device_type(norm_group)).device
-        else:
-            self._device = params[0].device
+        kind = meshes[0].device_type if meshes else _device_type(norm_group, params)
+        devices = (param.device for param in params if param.device.type == kind)
+        self._device = next(devices, torch.device(kind))
 
     @staticmethod
     def of(params: Sequence[torch.Tensor], norm_group: Any) -> "Ranks | None":
@@ -62,5 +59,7 @@ class Ranks:
         return total.sqrt()
 
 
-def _device_type(group: Any) -> str:
-    return "cuda" if "nccl" in torch.distributed.get_backend(group) else "cpu"
+def _device_type(group: Any, params: Sequence[torch.Tensor]) -> str:
+    if "nccl" in torch.distributed.get_backend(group):
+        return "cuda"
+    return params[0].device.type if params else "cpu"

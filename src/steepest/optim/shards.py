@@ -1,9 +1,11 @@
 """Sharded parameters: each rank steps the local part of a `DTensor`, whose state is sharded alike."""
 
+import contextlib
 import itertools
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ import torch
 from steepest.engine import layout, storage
 from steepest.engine.pipeline import CODES, SCALES, Pipeline
 from steepest.graph import BLOCK, Level
+
+_local, _placements = attrgetter("_local_tensor"), attrgetter("_spec.placements")
 
 
 def is_sharded(tensor: object) -> bool:
@@ -39,6 +43,32 @@ class LocalGrads(dict[torch.Tensor, Any]):
 
     def __missing__(self, param: torch.Tensor) -> Any:
         return self.setdefault(param, local_grad(param))
+
+
+class Sharded:
+    """The `DTensor`s of a plan. What every step asks of them takes no Python call for each."""
+
+    def __init__(self, tensors: Sequence[Any], params: Sequence[Any]) -> None:
+        self._tensors, self._params = list(dict.fromkeys(tensors)), params
+        self._written = list(filter(is_sharded, params))
+        self._shards = list(map(_local, self._tensors))
+        self._placements = list(map(_placements, self._written))
+
+    def unmoved(self) -> bool:
+        return all(map(is_, map(_local, self._tensors), self._shards))
+
+    def grads(self, grads: Sequence[Any], local_grads: LocalGrads) -> list[Any]:
+        """The `local_grad` of each parameter, given its gradient."""
+        with contextlib.suppress(AttributeError):  # from a gradient that is plain or missing
+            if list(map(_placements, grads)) == self._placements:
+                parts = list(map(_local, grads))
+                if set(map(type, parts)) == {torch.Tensor}:  # none awaits a collective
+                    return parts
+        return list(map(local_grads.__getitem__, self._params))
+
+    def about_to_write(self) -> None:
+        """A `DTensor` has a version counter of its own, beside that of its shard."""
+        torch.autograd.graph.increment_version(self._written)
 
 
 def check(name: str, param: Any) -> None:

@@ -51,8 +51,8 @@ class Watch:
         self._params = [item.param for item in plan.items]
         self._owners = [param for group in groups for param in group["params"] if param.grad is not None]
         self._idle = [param for group in groups for param in group["params"] if param.grad is None]
-        self._sharded = list(filter(shards.is_sharded, self._objects))
-        self._shards = list(map(shards.local, self._sharded))
+        sharded = list(filter(shards.is_sharded, self._objects))
+        self._sharded = shards.Sharded(sharded, self._owners) if sharded else None
         fused = [route.backend != "torch" for route in plan.routes]
         self._state = [tensor for item in plan.items for tensor in item.state.values() if tensor.ndim]
         self._fits = _guard([*self._params, *self._state, *grads], plain=all(fused))
@@ -64,10 +64,12 @@ class Watch:
         self, groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any], local_grads: shards.LocalGrads
     ) -> list[torch.Tensor] | None:
         """The gradients for the plan's items, or None if the plan no longer holds."""
-        grads = list(map(local_grads.__getitem__ if self._sharded else _grad, self._owners))
+        grads = list(map(_grad, self._owners))
+        if self._sharded:
+            grads = self._sharded.grads(grads, local_grads)
         holds = (
             same_objects(_objects(groups, state), self._objects)
-            and (not self._sharded or same_objects(list(map(shards.local, self._sharded)), self._shards))
+            and (not self._sharded or self._sharded.unmoved())
             and self._fits(*self._params, *self._state, *grads)
             and list(map(_address, self._pinned)) == self._addresses
             and not (self._idle and any(param.grad is not None for param in self._idle))
@@ -75,6 +77,5 @@ class Watch:
         return grads if holds else None
 
     def about_to_write(self) -> None:
-        """A `DTensor` has a version counter of its own, beside that of its shard."""
         if self._sharded:
-            torch.autograd.graph.increment_version([param for param in self._owners if shards.is_sharded(param)])
+            self._sharded.about_to_write()
