@@ -3,6 +3,7 @@
 They share a file because they share their slow imports.
 """
 
+import copy
 import math
 
 import lightning
@@ -133,6 +134,14 @@ class TestAccelerate:
             assert run.train(batches()).skipped == [False, True, False, False]
         assert_same(runs[0].model, runs[1].model, atol=1e-4)
         assert runs[0].optimizer.optimizer.lr == pytest.approx(0.01 * 0.8**3)
+
+    def test_a_step_that_unscales_by_itself_reports_its_own_skip(self):
+        ours = Accelerated(steepest.AdamW, "fp16", max_grad_norm=CLIP, fused=True)
+        overflow_once(ours.model, 2)
+        assert not ours.train(batches()[:2]).optimizer.optimizer.last_step.skipped
+        before = copy.deepcopy(ours.model.state_dict())
+        assert ours.train(batches()[2:4]).optimizer.optimizer.last_step.skipped
+        torch.testing.assert_close(ours.model.state_dict(), before, rtol=0, atol=0)
 
     def test_resumes(self, tmp_path):
         unbroken = Accelerated(steepest.AdamW, **EVERY_OPTION).train(batches()[:4])
