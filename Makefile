@@ -8,7 +8,7 @@ demo: .venv/.package
 	$(BIN)/python -m steepest demo $(ARGS)
 
 test: .venv/.extra-test
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/.extra-lint
 	$(BIN)/ruff check .
