@@ -56,6 +56,7 @@ class Stepper:
         self._differentiable = False
         self._warned: set[str] = set()
         self._watch: Watch | None = None
+        self._earlier: tuple[Plan, Watch] | None = None
         self.plan: Plan | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -71,12 +72,26 @@ class Stepper:
         local_grads = shards.LocalGrads()
         grads = self._watch.grads(groups, states, local_grads) if self._watch else None
         if grads is None or self.plan is None or self._watch is None:
-            self._watch = None
-            with torch.set_grad_enabled(self._differentiable):
-                self.plan, grads = self._prepare(groups, states, local_grads)
-            self._watch = Watch(self.plan, grads, groups, states)
+            self.plan, self._watch, grads = self._other_plan(groups, states, local_grads)
         self._watch.about_to_write()
         self.plan.run(grads, 1.0 if loss_scale is None else loss_scale, 0.0 if found_inf is None else found_inf)
+
+    def _other_plan(
+        self, groups: list[Group], states: dict[Any, Any], local_grads: shards.LocalGrads
+    ) -> tuple[Plan, Watch, list[torch.Tensor]]:
+        """The plan before the last if it fits, as when two networks take turns; else a new one."""
+        earlier, self._earlier = self._earlier, None
+        if self.plan and self._watch and self._watch.has_same_tensors(groups, states):  # else it holds dead memory
+            self._earlier = self.plan, self._watch
+        self._watch = None
+        if earlier and _same_structures(earlier[0].settings, self._settings):
+            plan, watch = earlier
+            if (grads := watch.grads(groups, states, local_grads)) is not None:
+                plan.adopt(self._settings)
+                return plan, watch, grads
+        with torch.set_grad_enabled(self._differentiable):
+            plan, grads = self._prepare(groups, states, local_grads)
+        return plan, Watch(plan, grads, groups, states), grads
 
     def _read_groups(self, groups: list[Group], loss_scaled: bool) -> None:
         values = [loss_scaled, *chain.from_iterable(map(self._read, groups))]

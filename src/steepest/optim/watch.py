@@ -56,7 +56,6 @@ class Watch:
         fused = [route.backend != "torch" for route in plan.routes]
         self._state = [tensor for item in plan.items for tensor in item.state.values() if tensor.ndim]
         self._fits = _guard([*self._params, *self._state, *grads], plain=all(fused))
-        # For state that has been checked once, the same object at the same address is enough.
         self._pinned = list(chain(*((item.param, *item.state.values()) for item in compress(plan.items, fused))))
         self._addresses = list(map(_address, self._pinned))
 
@@ -68,13 +67,18 @@ class Watch:
         if self._sharded:
             grads = self._sharded.grads(grads, local_grads)
         holds = (
-            same_objects(_objects(groups, state), self._objects)
-            and (not self._sharded or self._sharded.unmoved())
-            and self._fits(*self._params, *self._state, *grads)
-            and list(map(_address, self._pinned)) == self._addresses
+            self._fits(*self._params, *self._state, *grads)
+            and self.has_same_tensors(groups, state)
             and not (self._idle and any(param.grad is not None for param in self._idle))
         )
         return grads if holds else None
+
+    def has_same_tensors(self, groups: Sequence[Mapping[str, Any]], state: Mapping[Any, Any]) -> bool:
+        return (
+            same_objects(_objects(groups, state), self._objects)
+            and (not self._sharded or self._sharded.unmoved())
+            and list(map(_address, self._pinned)) == self._addresses
+        )
 
     def about_to_write(self) -> None:
         if self._sharded:
