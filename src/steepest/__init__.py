@@ -7,25 +7,47 @@ from steepest import functional, ops, recipes, rules, schedules
 from steepest.functional._init import init_normal_
 from steepest.groups import param_groups
 from steepest.optim.backward import step_in_backward
-from steepest.optim.classic import ASGD, SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, RAdam, RMSprop, Rprop
+from steepest.optim.classic import (
+    ASGD,
+    SGD,
+    Adadelta,
+    Adafactor,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    NAdam,
+    RAdam,
+    RMSprop,
+    Rprop,
+)
+from steepest.optim.modern import LAMB, SOAP, AdEMAMix, Lion, ScheduleFreeAdamW
+from steepest.optim.muon import Muon
 from steepest.optim.optimizer import Optimizer
 from steepest.optim.registry import create
 from steepest.rules import Rule, Slot
 
 __all__ = [
     "ASGD",
+    "LAMB",
     "SGD",
+    "SOAP",
+    "AdEMAMix",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
     "Adamax",
+    "Lion",
+    "Muon",
     "NAdam",
     "Optimizer",
     "RAdam",
     "RMSprop",
     "Rprop",
     "Rule",
+    "ScheduleFreeAdamW",
     "Slot",
     "create",
     "functional",

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,11 +13,14 @@ from steepest import graph, ops
 from steepest.engine import fields, storage
 from steepest.graph import Column, Kind, Level, Node, Program, TraceError, Value
 from steepest.rules import Rule, _checks
+from steepest.rules._staged import StagedRule
 from steepest.rules._terms import is_zero
 
 PARAM, GRAD = "<param>", "<grad>"  # beside the keys of the state, which no slot can then collide with
 STEP, EMA, EMA_STARTED, RESIDUAL = "step", "ema", "ema_started", "param_residual"
 CODES, SCALES = "_codes", "_scales"  # the two keys of a slot in 8 bits end so
+PREPARED, GIVEN = "prepared:", "given:"  # before the names of what a staged rule's passes write and read
+FACTOR = GIVEN + "factor"
 ROUNDINGS = ("stochastic", "nearest", "compensated")
 
 
@@ -59,6 +62,10 @@ class Gate:
     @property
     def needs_norm(self) -> bool:
         return self.max_grad_norm is not None or self.skip_nonfinite
+
+    @property
+    def may_skip(self) -> bool:
+        return self.skip_nonfinite or self.loss_scaled
 
     def verdict(self, signals: Signals) -> Verdict:
         norm: Value = None
@@ -121,8 +128,18 @@ class Pipeline:
                 raise TraceError(f"{type(rule).__name__} names a slot {slot.name!r}, which is reserved: rename it")
         return Pipeline(rule, slots, gate, ema_decay, state_dtype, rounding, bool(differentiable))
 
+    @property
+    def shaped(self) -> tuple[str, ...]:
+        """The slots that only tensor operations touch. Like scalars, they are whole on every rank."""
+        return self.rule._SHAPED if isinstance(self.rule, StagedRule) else ()
+
+    def shapes(self, shape: Sequence[int]) -> dict[str, tuple[int, ...]]:
+        return self.rule._shapes(tuple(shape)) if isinstance(self.rule, StagedRule) else {}
+
     def level(self, key: str) -> Level:
-        if key in (STEP, EMA_STARTED) or any(slot.scalar and slot.name == key for slot in self.slots):
+        if key in (STEP, EMA_STARTED, FACTOR, *self.shaped) or any(
+            slot.scalar and slot.name == key for slot in self.slots
+        ):
             return Level.TENSOR
         return Level.BLOCK if key.endswith(SCALES) else Level.ELEMENT
 
@@ -136,6 +153,11 @@ class Pipeline:
             shift = ops.where(verdict.factor < 2.0**-100, 2.0**-64, 1.0)
             grad = grad * shift * (verdict.factor / shift)
         state: Mapping[str, Value] = {slot.name: decoded(slot, old) for slot in self.slots}
+        if isinstance(self.rule, StagedRule):
+            if PREPARED + self.rule._PREPARES[0] in old:
+                prepared = self.rule._prepare(param, grad, state, step)
+                return {PREPARED + name: value for name, value in prepared.items()}, verdict.skipped
+            state = {**state, **{key[len(GIVEN) :]: old[key] for key in old if key.startswith(GIVEN)}}
         before = param
         param, state = self._checked(self.rule.update(param, grad, state, step))
 

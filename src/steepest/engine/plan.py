@@ -10,7 +10,7 @@ import torch
 
 from steepest.backends import torch as torch_backend
 from steepest.backends.table import Batch, Launcher, Row
-from steepest.engine import eager, routing
+from steepest.engine import eager, routing, stages
 from steepest.engine.pipeline import GRAD, Settings, Signals, dtypes_of, trace
 from steepest.engine.routing import Item, Route
 from steepest.graph import Column, Level, Program, Value
@@ -52,6 +52,7 @@ class Plan:
     """Holds the addresses of parameters and state. It is the caller's job to drop it when one of them changes.
 
     It keeps no gradient. Those given to `run` must have the shapes, strides and dtypes of those it was made for.
+    With `one_pass`, the items are those of one elementwise pass of a staged rule.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Plan:
         routes: Sequence[Route],
         settings: Sequence[Settings],
         peers: Peers | None = None,
+        one_pass: bool = False,
     ) -> None:
         self._devices = {item.param.device.type for item in items}
         if "cuda" in self._devices and torch.cuda.is_current_stream_capturing():
@@ -74,9 +76,13 @@ class Plan:
         programs = [functools.cache(functools.partial(trace, group.structure)) for group in settings]
         sorted_: dict[tuple[str, torch.device, int], dict[Program, list[int]]] = defaultdict(lambda: defaultdict(list))
         self._loose: list[int] = []
+        staged: dict[int, Item] = {}
         self._written: list[torch.Tensor] = []
         for index, (item, grad, route) in enumerate(zip(items, grads, routes, strict=True)):
             routing.check_writable(item)
+            if not one_pass and stages.is_staged(settings[item.group].pipeline, item):
+                staged[index] = item
+                continue
             # Traced for the torch back end too, so that a faulty rule fails alike everywhere, and before any write.
             program = programs[item.group](tuple(dtypes_of(item.param, grad, item.state).items()))
             if route.backend == "torch":
@@ -99,7 +105,8 @@ class Plan:
             shared = torch.zeros(len(Signals._fields), dtype=torch.float64, device=device)
             launcher = routing.launcher_class(backend)(batches, starts[-1], shared)
             self._fused.append(_Fused(launcher, list(itertools.chain(*by_program.values())), kind))
-        self._alone = len(self._fused) == 1 and not self._loose and peers is None
+        self._staged = stages.batches(staged)
+        self._alone = len(self._fused) == 1 and not self._loose and not staged and peers is None
         self._signals = Signals()
         self.adopt(settings)
 
@@ -114,32 +121,63 @@ class Plan:
     def run(self, grads: Sequence[torch.Tensor], loss_scale: Value = 1.0, found_inf: Value = 0.0) -> None:
         if self._devices == _CPU_AND_GPU and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a CUDA graph cannot replay the step of parameters on the CPU: move them to the GPU")
+        if self._staged and "cuda" in self._devices and torch.cuda.is_current_stream_capturing():
+            name = type(self.settings[0].pipeline.rule).__name__
+            raise RuntimeError(f"the step of {name} makes new tables each time, and cannot be captured in a CUDA graph")
         for part in self._fused:
             part.point_at(grads)
             if self.gate.needs_norm:
                 part.launcher.measure()
-        if self._loose or self.gate.loss_scaled or (self.gate.needs_norm and not self._alone):
+        if self._loose or self._staged or self.gate.loss_scaled or (self.gate.needs_norm and not self._alone):
             with torch.set_grad_enabled(self._differentiable):
-                self._share(grads, loss_scale, found_inf)
-                for index in self._loose:
-                    item = self.items[index]
-                    eager.step_(self.settings[item.group], item, grads[index], self._signals)
+                self._share(Signals(self._norm(grads), loss_scale, found_inf))
+                self._step_apart(grads)
+        self._launch()
+
+    def _launch(self) -> None:
         torch.autograd.graph.increment_version(self._written)
         for part in self._fused:
             part.launcher.run()
 
-    def _share(self, grads: Sequence[torch.Tensor], loss_scale: Value, found_inf: Value) -> None:
-        """Give every launcher the norm over all of them, and the loss scaler's findings."""
-        norm: Value = 0.0
-        if self.gate.needs_norm and not self._alone:
-            parts: list[list[torch.Tensor]] = [[] for _ in range(self._peers.kinds if self._peers else 1)]
-            for part in self._fused:
-                parts[part.kind].append(part.launcher.shared[0])
-            for index in self._loose:
-                parts[self.items[index].kind].append(grads[index])
-            norms = list(map(torch_backend.norm, parts))
-            norm = self._peers.total(norms) if self._peers else norms[0]
-        self._signals = Signals(norm, loss_scale, found_inf)
+    def _step_apart(self, grads: Sequence[torch.Tensor]) -> None:
+        for index in self._loose:
+            item = self.items[index]
+            eager.step_(self.settings[item.group], item, grads[index], self._signals)
+        for batch in self._staged:
+            items = [self.items[index] for index in batch]
+            run = functools.partial(
+                self._one_pass, [grads[index] for index in batch], [self.routes[index] for index in batch]
+            )
+            stages.step_(self.settings[items[0].group].pipeline, items, self._signals, run)
+
+    def _one_pass(self, grads: Sequence[torch.Tensor], routes: Sequence[Route], items: Sequence[Item]) -> None:
+        plan = Plan(items, grads, routes, self.settings, one_pass=True)
+        for part in plan._fused:
+            part.point_at(grads)
+        plan._share(self._signals)
+        plan._step_apart(grads)
+        plan._launch()
+
+    def _norm(self, grads: Sequence[torch.Tensor]) -> Value:
+        """Over all launchers, other items and peers. A launcher that is alone has it already."""
+        if self._alone or not self.gate.needs_norm:
+            return 0.0
+        parts: list[list[torch.Tensor]] = [[] for _ in range(self._peers.kinds if self._peers else 1)]
+        for part in self._fused:
+            parts[part.kind].append(part.launcher.shared[0])
+        for index in self._loose:
+            parts[self.items[index].kind].append(grads[index])
+        unread = defaultdict(list)
+        for index in itertools.chain(*self._staged):
+            unread[self.items[index].kind, self.routes[index].backend].append(grads[index])
+        for (kind, backend), alike in unread.items():
+            parts[kind].append(norm(alike, backend))
+        norms = list(map(torch_backend.norm, parts))
+        return self._peers.total(norms) if self._peers else norms[0]
+
+    def _share(self, signals: Signals) -> None:
+        """Give every launcher the norm, and the loss scaler's findings."""
+        self._signals = signals
         for part in self._fused:
             shared = part.launcher.shared
             for index, value in enumerate(self._signals):

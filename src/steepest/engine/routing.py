@@ -4,7 +4,7 @@ import functools
 import importlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -12,9 +12,21 @@ from steepest.backends.table import Launcher
 from steepest.engine import layout
 from steepest.engine.pipeline import CODES
 from steepest.rules import Rule
+from steepest.rules._staged import StagedRule
 
 BACKENDS = ("auto", "llvm", "triton", "torch")
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class Shard(Protocol):
+    """Leads from this rank's part of a tensor to the whole, and back."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+
+    def gather(self, part: torch.Tensor) -> torch.Tensor: ...
+
+    def cut(self, whole: torch.Tensor) -> torch.Tensor: ...
 
 
 class Item(NamedTuple):
@@ -26,6 +38,7 @@ class Item(NamedTuple):
     param: torch.Tensor
     state: Mapping[str, torch.Tensor]
     kind: int = 0  # items of different kinds count differently in a norm over several ranks
+    shard: Shard | None = None
 
 
 class Route(NamedTuple):
@@ -60,6 +73,8 @@ def check(name: str, param: torch.Tensor, grad: torch.Tensor, rule: Rule) -> Non
     for role, tensor in (("", param), ("the gradient of ", grad)):
         if tensor.dtype not in _FLOATS and not tensor.is_complex():
             raise TypeError(f"{role}{name} is {tensor.dtype}; it must be a float of 16, 32 or 64 bits, or complex")
+    if param.is_complex() and isinstance(rule, StagedRule):
+        raise TypeError(f"{type(rule).__name__} does not support complex parameters, and {name} is {param.dtype}")
     if param.layout is not torch.strided:
         raise RuntimeError(f"{name} has the layout {param.layout}; a parameter must be dense")
     if grad.layout is not torch.strided and not (grad.is_sparse and rule._takes_sparse()):

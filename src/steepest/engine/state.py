@@ -23,10 +23,10 @@ def _at_least_float32(param: torch.Tensor) -> torch.dtype:
     return torch.promote_types(param.dtype, torch.float32)
 
 
-def dtype_of(slot: SlotForm, param: torch.Tensor, wanted: torch.dtype | None, size: int | None = None) -> torch.dtype:
+def dtype_of(slot: SlotForm, param: torch.Tensor, wanted: torch.dtype | None, whole: torch.Size) -> torch.dtype:
     """The dtype of a slot under `state_dtype=wanted`; int8 stands for codes and scales.
 
-    Here and below, `size` is that of the whole parameter where `param` is a shard of it.
+    Here and below, `whole` is the shape of the whole parameter, of which `param` may be a shard.
     """
     if slot.scalar:
         return widest_float(param.device)
@@ -34,7 +34,7 @@ def dtype_of(slot: SlotForm, param: torch.Tensor, wanted: torch.dtype | None, si
         return param.dtype if param.dtype == torch.bfloat16 else _at_least_float32(param)
     if slot.holds == "exact" or param.is_complex():
         return _at_least_float32(param)
-    return torch.float32 if wanted == torch.int8 and (size or param.numel()) < SMALLEST_CODED else wanted
+    return torch.float32 if wanted == torch.int8 and whole.numel() < SMALLEST_CODED else wanted
 
 
 def _is_compensated(param: torch.Tensor, pipeline: Pipeline) -> bool:
@@ -53,10 +53,17 @@ def has(state: Mapping[str, Any], slot: SlotForm) -> bool:
 def known_keys(pipeline: Pipeline) -> list[str]:
     """The keys that `complete` reads. Its result replaces all of them."""
     average = [] if pipeline.ema_decay is None else [EMA, EMA_STARTED]
-    return [STEP, *(key for slot in pipeline.slots for key in keys_of(slot)), *average, RESIDUAL]
+    return [STEP, *(key for slot in pipeline.slots for key in keys_of(slot)), *pipeline.shaped, *average, RESIDUAL]
 
 
-def check(name: str, param: torch.Tensor, state: Mapping[str, Any], pipeline: Pipeline, devices: bool = True) -> None:
+def check(
+    name: str,
+    param: torch.Tensor,
+    state: Mapping[str, Any],
+    pipeline: Pipeline,
+    whole: torch.Size,
+    devices: bool = True,
+) -> None:
     """Raise unless every entry that `state` has can serve `param`."""
     for key in known_keys(pipeline):
         value = state.get(key)
@@ -67,7 +74,13 @@ def check(name: str, param: torch.Tensor, state: Mapping[str, Any], pipeline: Pi
             continue
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"the state {key!r} of {name} must be a tensor, got {type(value).__name__}")
-        if level is Level.ELEMENT:
+        if key in pipeline.shaped:
+            if value.shape != (shape := pipeline.shapes(whole).get(key)) or (devices and value.device != param.device):
+                found = f"{tuple(value.shape)} on {value.device}"
+                raise ValueError(
+                    f"the state {key!r} of {name} must have the shape {shape} on {param.device}, got {found}"
+                )
+        elif level is Level.ELEMENT:
             layout.check_pair(name, param, f"state {key!r}", value, devices)
         elif value.numel() != (count := 1 if level is Level.TENSOR else _blocks(param)):
             wanted = "one number" if count == 1 else f"{count} numbers"
@@ -87,34 +100,39 @@ def _blocks(param: torch.Tensor) -> int:
 
 
 def fresh(param: torch.Tensor, pipeline: Pipeline) -> Entries:
-    return complete(param, {}, pipeline)
+    return complete(param, {}, pipeline, param.shape)
 
 
-def complete(param: torch.Tensor, state: Mapping[str, Any], pipeline: Pipeline, size: int | None = None) -> Entries:
+def complete(param: torch.Tensor, state: Mapping[str, Any], pipeline: Pipeline, whole: torch.Size) -> Entries:
     """The entries that a step needs: those of `state` in the right form, and first values for the rest."""
-    kept = [has(state, slot) for slot in pipeline.slots]
+    kept = [has(state, slot) for slot in pipeline.slots] + [
+        state.get(key) is not None for key in pipeline.shapes(whole)
+    ]
     count = state.get(STEP)
     if kept and not any(kept):
         count = 0  # new moments need a new count, or their bias correction is wrong
     elif count is None:
         count = int(any(kept))  # torch's SGD keeps momentum but no count
-    entries = converted(param, {**state, STEP: count}, pipeline, size)
+    entries = converted(param, {**state, STEP: count}, pipeline, whole)
     if (
         all(kept)
         and (pipeline.ema_decay is None or EMA in entries)
         and (RESIDUAL in entries or not _is_compensated(param, pipeline))
     ):
         return entries
-    make = functools.partial(_missing, param if torch.is_grad_enabled() else param.detach(), entries, pipeline, size)
+    make = functools.partial(_missing, param if torch.is_grad_enabled() else param.detach(), entries, pipeline, whole)
     entries.update(team.fork_safe(make) if param.is_cpu else make())
     return {key: entries[key] for key in known_keys(pipeline) if key in entries}
 
 
-def _missing(param: torch.Tensor, entries: Entries, pipeline: Pipeline, size: int | None) -> Entries:
+def _missing(param: torch.Tensor, entries: Entries, pipeline: Pipeline, whole: torch.Size) -> Entries:
     slots, made = pipeline.rule.slots(), {}
     for form in pipeline.slots:
         if not has(entries, form):
-            made.update(_first_value(form, slots[form.name], param, dtype_of(form, param, pipeline.state_dtype, size)))
+            made.update(_first_value(form, slots[form.name], param, dtype_of(form, param, pipeline.state_dtype, whole)))
+    for key, shape in pipeline.shapes(whole).items():
+        if key not in entries:
+            made[key] = param.new_zeros(shape, dtype=_at_least_float32(param))
     if pipeline.ema_decay is not None and EMA not in entries:
         made[EMA] = param.to(_at_least_float32(param), copy=True)
         made[EMA_STARTED] = _scalar(0, param, copy=False)
@@ -139,7 +157,7 @@ def _first_value(form: SlotForm, slot: Slot, param: torch.Tensor, dtype: torch.d
 
 
 def converted(
-    param: torch.Tensor, state: Mapping[str, Any], pipeline: Pipeline, size: int | None, copy: bool = False
+    param: torch.Tensor, state: Mapping[str, Any], pipeline: Pipeline, whole: torch.Size, copy: bool = False
 ) -> Entries:
     """The entries of `state` that a step uses, in the form that it needs. What has that form stays the same object."""
     entries = {}
@@ -147,7 +165,10 @@ def converted(
         entries[STEP] = _scalar(state[STEP], param, copy)
     for slot in pipeline.slots:
         if has(state, slot):
-            entries.update(_slot(slot, state, param, dtype_of(slot, param, pipeline.state_dtype, size), copy))
+            entries.update(_slot(slot, state, param, dtype_of(slot, param, pipeline.state_dtype, whole), copy))
+    for key in pipeline.shaped:
+        if state.get(key) is not None:
+            entries[key] = state[key].to(param.device, _at_least_float32(param), copy=copy).contiguous()
     if pipeline.ema_decay is not None and state.get(EMA) is not None:
         entries[EMA] = _like(param, state[EMA], _at_least_float32(param), copy)
         entries[EMA_STARTED] = _scalar(state.get(EMA_STARTED, 1), param, copy)

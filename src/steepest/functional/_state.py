@@ -48,16 +48,20 @@ class Leaf(NamedTuple):
 
 def pack(params: Nest, given: Sequence[Any], states: Sequence[Mapping[str, Any]], pipeline: Pipeline) -> State:
     def nest(key: str) -> Nest:
-        return _nest.rebuild(
-            params, iter([_nest.like(*pair) for pair in zip(given, [s[key] for s in states], strict=True)])
-        )
+        # A shaped slot that a parameter does not have is empty, so that every nest has the same structure.
+        values = [state[key] if key in state else state[STEP].new_zeros(0) for state in states]
+        return _nest.rebuild(params, iter([_nest.like(*pair) for pair in zip(given, values, strict=True)]))
 
-    return State(step=nest(STEP), slots={slot.name: nest(slot.name) for slot in pipeline.slots})
+    return State(step=nest(STEP), slots={name: nest(name) for name in _slot_names(pipeline)})
+
+
+def _slot_names(pipeline: Pipeline) -> list[str]:
+    return [*(slot.name for slot in pipeline.slots), *pipeline.shaped]
 
 
 def unpack(params: Nest, grads: Nest, state: State, pipeline: Pipeline, in_place: bool) -> list[Leaf]:
     """Check everything, and pair the nests' leaves."""
-    names = [slot.name for slot in pipeline.slots]
+    names = _slot_names(pipeline)
     if not isinstance(state, State):
         raise TypeError(f"state must be a functional.State, as functional.init returns; got {type(state).__name__}")
     if set(state.slots) != set(names):
@@ -74,13 +78,20 @@ def unpack(params: Nest, grads: Nest, state: State, pipeline: Pipeline, in_place
             grad = _nest.as_tensor(grad_path, grad)
             param = param if in_place else _broadcast(param, grad)
             routing.check(path, param, grad, pipeline.rule)
-        entries = {}
+        entries, shapes = {}, pipeline.shapes(param.shape)
         for key, column in columns.items():
             if key in scalars:
                 entries[key] = _scalar(*column[place], param.device)
                 continue
+            if key in pipeline.shaped and key not in shapes:
+                continue
             entries[key] = _nest.as_tensor(*column[place], in_place)
-            if grad is not None:
+            if key in shapes:
+                if tuple(entries[key].shape) != shapes[key]:
+                    raise ValueError(
+                        f"{column[place][0]} must have the shape {shapes[key]}, got {tuple(entries[key].shape)}"
+                    )
+            elif grad is not None:
                 entries[key] = entries[key] if in_place else _broadcast(entries[key], grad)
                 layout.check_pair(path, param, f"slot {column[place][0]}", entries[key])
         leaves.append(Leaf(given, Item(path, 0, place, param, entries), grad))

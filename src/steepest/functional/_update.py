@@ -8,7 +8,7 @@ import torch
 from torch._compile import _disable_dynamo
 
 from steepest.backends import torch as torch_backend
-from steepest.engine import eager, fields, layout, routing
+from steepest.engine import eager, fields, layout, routing, stages
 from steepest.engine import state as engine_state
 from steepest.engine.pipeline import PARAM, Gate, Pipeline, Settings, Signals, program_for
 from steepest.engine.plan import Plan
@@ -112,7 +112,9 @@ def _on_kernels(pipeline: Pipeline, active: Sequence[tuple[Item, torch.Tensor]])
     for item, grad in active:
         param = item.param.clone()
         state = {
-            key: value.clone() if value.ndim == 0 else torch.empty_like(param, dtype=value.dtype).copy_(value)
+            key: value.clone()
+            if value.shape != param.shape
+            else torch.empty_like(param, dtype=value.dtype).copy_(value)
             for key, value in item.state.items()
         }
         if not layout.same_order(param, grad):
@@ -123,8 +125,11 @@ def _on_kernels(pipeline: Pipeline, active: Sequence[tuple[Item, torch.Tensor]])
 
 
 def _by_operations(pipeline: Pipeline, active: Sequence[tuple[Item, torch.Tensor]]) -> list[dict[str, Any]]:
-    if active and not torch.compiler.is_compiling():
+    if active and not torch.compiler.is_compiling() and not stages.is_staged(pipeline, active[0][0]):
         item, grad = active[0]
         program_for(Settings.of(pipeline).structure, item.param, grad, item.state)  # a faulty rule fails as on a kernel
     signals = Signals(torch_backend.norm([grad for _, grad in active])) if pipeline.gate.needs_norm else Signals()
-    return [eager.step(pipeline, item, grad, signals) for item, grad in active]
+    return [
+        (stages if stages.is_staged(pipeline, item) else eager).step(pipeline, item, grad, signals)
+        for item, grad in active
+    ]

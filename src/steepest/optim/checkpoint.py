@@ -148,11 +148,11 @@ def _read_state(name: str, param: torch.Tensor, saved: Mapping[str, Any], pipeli
         raise ValueError(f"the checkpoint is of another algorithm: {name} has the state {list(saved)}, not {missing}")
     given = shards.local_state(name, param, {key: saved[key] for key in saved.keys() - others}, pipeline)
     try:
-        state.check(name, shards.local(param), given, pipeline, devices=False)
+        state.check(name, shards.local(param), given, pipeline, param.shape, devices=False)
     except ValueError as error:
         raise ValueError(f"the checkpoint does not fit: {error}") from None
     with torch.no_grad():
-        entries = state.converted(shards.local(param), given, pipeline, param.numel(), copy=True)
+        entries = state.converted(shards.local(param), given, pipeline, param.shape, copy=True)
         return shards.sharded_state(param, entries, pipeline) | {key: copy.deepcopy(saved[key]) for key in others}
 
 

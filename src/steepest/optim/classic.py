@@ -322,3 +322,24 @@ class ASGD(Optimizer):
         super().__init__(
             params, rule, foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused, **options
         )
+
+
+class Adafactor(Optimizer):
+    """A factored second moment, as `torch.optim.Adafactor`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-2,
+        beta2_decay: float = -0.8,
+        eps: tuple[float | None, float] = (None, 1e-3),
+        d: float = 1.0,
+        weight_decay: float = 0.0,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        rule = rules.Adafactor(lr, beta2_decay, eps, d, weight_decay, maximize)
+        super().__init__(params, rule, foreach=foreach, fused=fused, **options)

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
-from steepest.engine import routing
+from steepest.engine import routing, stages
+from steepest.engine.pipeline import Gate
 from steepest.engine.routing import Item
-from steepest.optim import shards
+from steepest.optim import options, shards
 from steepest.optim.options import Group
 from steepest.optim.stepper import Stepper, named_params
+from steepest.rules._staged import StagedRule
 
 _NAMES_SHOWN = 3
 
@@ -29,18 +31,21 @@ def explain(title: str, stepper: Stepper, groups: Sequence[Group], states: Mappi
         else:
             grad = part if param.grad is None or part is not param else param.grad
             route = routing.route(Item(name, index, 0, part, {}), grad, stepper.backend)
-        served[route, part.device, part.dtype, part is not param].append((name, part))
+        pipeline = options.pipeline_of(stepper.rule, groups[index], Gate())
+        staged = stages.is_staged(pipeline, Item(name, index, 0, param, {}))
+        stage = "" if not isinstance(pipeline.rule, StagedRule) else "whole tensors, " if staged else "AdamW, "
+        served[route, part.device, part.dtype, part is not param, stage].append((name, part))
 
     lines = [title]
     total = 0
-    for (route, device, dtype, sharded), named in served.items():
+    for (route, device, dtype, sharded, stage), named in served.items():
         size = sum(param.numel() for _, param in named)
         total += size
         how = f"not fused, because {route.reason}" if route.reason else "fused"
         kind = f"{str(dtype).removeprefix('torch.')} on {device}"
         count = f"{len(named):,} {'shards' if sharded else 'tensors'}"
-        lines.append(f"  {route.backend}: {count}, {size:,} parameters, {kind}, {how}")
-        if route.reason:
+        lines.append(f"  {route.backend}: {count}, {size:,} parameters, {kind}, {stage}{how}")
+        if route.reason or stage:
             more = f" and {len(named) - _NAMES_SHOWN} more" if len(named) > _NAMES_SHOWN else ""
             lines.append(f"    {', '.join(name for name, _ in named[:_NAMES_SHOWN])}{more}")
     entries = (shards.local(value) for _, _, param in named_params(groups) for value in states.get(param, {}).values())

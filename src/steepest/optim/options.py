@@ -9,6 +9,7 @@ import torch
 from steepest.engine import fields
 from steepest.engine.pipeline import ROUNDINGS, Gate, Pipeline, Settings
 from steepest.rules import Rule, _checks
+from steepest.rules._staged import StagedRule
 
 Group = dict[str, Any]
 
@@ -57,7 +58,14 @@ def nearest(name: str, known: Iterable[str]) -> str:
 def check_groups(rule: type[Rule], groups: Sequence[Mapping[str, Any]]) -> None:
     """Raise unless the groups' hyperparameters and options are in range, and fit together."""
     for group in groups:
-        rule(**{name: fields.plain(group[name]) for name in fields.names(rule)})
+        made = rule(**{name: fields.plain(group[name]) for name in fields.names(rule)})
+        if isinstance(made, StagedRule):
+            if group["differentiable"]:
+                raise ValueError(
+                    f"{rule.__name__} cannot step in place with differentiable=True: use functional.update"
+                )
+            for param in group["params"]:
+                made._is_staged(tuple(param.shape))  # raises for a shape that the rule cannot take
         for name in (*fields.flags(rule), "skip_nonfinite"):
             if isinstance(group[name], str):
                 raise ValueError(f"{name} must be True or False, got {group[name]!r}")

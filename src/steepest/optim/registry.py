@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from steepest.optim import classic
+from steepest.optim import classic, modern, muon
 from steepest.optim.optimizer import Optimizer, Params
 from steepest.optim.options import Options, nearest
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {
     name: cls
-    for name, cls in vars(classic).items()
+    for module in (classic, modern, muon)
+    for name, cls in vars(module).items()
     if isinstance(cls, type) and issubclass(cls, Optimizer) and cls is not Optimizer
 }
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": None, "null": None}

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -38,6 +38,28 @@ class LocalGrads(dict[torch.Tensor, Any]):
 
     def __missing__(self, param: torch.Tensor) -> Any:
         return self.setdefault(param, local_grad(param))
+
+
+class Shard(NamedTuple):
+    """A sharded parameter's layout, for the stages of a rule that need whole tensors."""
+
+    param: Any
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self.param.shape)
+
+    def gather(self, part: torch.Tensor) -> torch.Tensor:
+        from torch.distributed.tensor import DTensor
+
+        param = self.param
+        sharded = DTensor.from_local(
+            part, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
+        )
+        return sharded.full_tensor()
+
+    def cut(self, whole: torch.Tensor) -> torch.Tensor:
+        return _cut(whole, self.param.device_mesh, self.param.placements)
 
 
 def check(name: str, param: Any) -> None:

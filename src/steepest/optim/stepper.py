@@ -67,6 +67,11 @@ class Stepper:
     def step(self, groups: list[Group], states: dict[Any, Any], loss_scale: Value, found_inf: Value) -> None:
         if self.averaging:
             raise RuntimeError("step() was called inside ema_weights(), where the model holds the average")
+        for group in groups:
+            if not group.get("train_mode", True):
+                raise RuntimeError(
+                    "step() was called in eval mode, where the model holds the average: call train() first"
+                )
         self._read_groups(groups, loss_scale is not None or found_inf is not None)
         local_grads = shards.LocalGrads()
         grads = self._watch.grads(groups, states, local_grads) if self._watch else None
@@ -107,9 +112,11 @@ class Stepper:
                 routing.check(name, shards.local(param), grads[-1], pipeline.rule)
                 if param not in made:
                     made[param] = completed(name, param, states.get(param, {}), pipeline)
-                items.append(
-                    Item(name, index, place, shards.local(param), made[param][1], ranks.kind(param) if ranks else 0)
+                kind, shard = (
+                    ranks.kind(param) if ranks else 0,
+                    shards.Shard(param) if shards.is_sharded(param) else None,
                 )
+                items.append(Item(name, index, place, shards.local(param), made[param][1], kind, shard))
         if self._differentiable and ranks:
             raise ValueError("differentiable=True cannot follow a gradient through shards or across ranks")
         if self._differentiable:
@@ -144,8 +151,8 @@ def completed(
     """A parameter's new state, and this rank's part of the entries that a step uses."""
     known = state.known_keys(pipeline)
     given = shards.local_state(name, param, {key: old[key] for key in known if key in old}, pipeline)
-    state.check(name, shards.local(param), given, pipeline)
-    entries = shards.sharded_state(param, state.complete(shards.local(param), given, pipeline, param.numel()), pipeline)
+    state.check(name, shards.local(param), given, pipeline, param.shape)
+    entries = shards.sharded_state(param, state.complete(shards.local(param), given, pipeline, param.shape), pipeline)
     others = {key: value for key, value in old.items() if key not in known}
     return entries | others, shards.local_state(name, param, entries, pipeline)
 

@@ -9,8 +9,21 @@ from steepest.rules._base import Rule, Slot, Slots, Update
 from steepest.rules._terms import decayed, descent, mean_square
 
 
+def adam_moments(grad: Value, state: Slots, betas: tuple[Value, Value]) -> dict[str, Value]:
+    return {
+        "exp_avg": ops.lerp(state["exp_avg"], grad, 1 - betas[0]),
+        "exp_avg_sq": mean_square(state["exp_avg_sq"], grad, betas[1]),
+    }
+
+
+def adam_direction(moments: Slots, step: Value, betas: tuple[Value, Value], eps: Value) -> Value:
+    """The plain form, for rules that build on it."""
+    denominator = ops.sqrt(moments["exp_avg_sq"]) * ops.rsqrt(1 - betas[1] ** step) + eps
+    return 1 / (1 - betas[0] ** step) * moments["exp_avg"] / denominator
+
+
 @dataclass(frozen=True)
-class _Moments(Rule):
+class Moments(Rule):
     """What the family shares: moving averages of the gradient and of its square."""
 
     lr: Value = 1e-3
@@ -26,17 +39,17 @@ class _Moments(Rule):
         return {"exp_avg": Slot(), "exp_avg_sq": Slot(holds="squared")}
 
     def _moments(self, grad: Value, state: Slots) -> dict[str, Value]:
-        return {
-            "exp_avg": ops.lerp(state["exp_avg"], grad, 1 - self.betas[0]),
-            "exp_avg_sq": mean_square(state["exp_avg_sq"], grad, self.betas[1]),
-        }
+        return adam_moments(grad, state, self.betas)
+
+    def _direction(self, moments: Slots, step: Value) -> Value:
+        return adam_direction(moments, step, self.betas, self.eps)
 
     def _corrections(self, step: Value) -> tuple[Value, Value]:
         return 1 - self.betas[0] ** step, 1 - self.betas[1] ** step
 
 
 @dataclass(frozen=True)
-class Adam(_Moments):
+class Adam(Moments):
     """Adam (Kingma and Ba, 2015), and AMSGrad (Reddi et al., 2018)."""
 
     amsgrad: bool = False
@@ -73,7 +86,7 @@ class AdamW(Adam):
 
 
 @dataclass(frozen=True)
-class Adamax(_Moments):
+class Adamax(Moments):
     """Adam with the infinity norm in place of the second moment (Kingma and Ba, 2015)."""
 
     lr: Value = 2e-3
@@ -91,7 +104,7 @@ class Adamax(_Moments):
 
 
 @dataclass(frozen=True)
-class NAdam(_Moments):
+class NAdam(Moments):
     """Adam with Nesterov momentum (Dozat, 2016)."""
 
     lr: Value = 2e-3
@@ -118,7 +131,7 @@ class NAdam(_Moments):
 
 
 @dataclass(frozen=True)
-class RAdam(_Moments):
+class RAdam(Moments):
     """Adam that is plain momentum until its variance estimate can be trusted (Liu et al., 2020)."""
 
     decoupled_weight_decay: bool = False

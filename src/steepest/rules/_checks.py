@@ -51,5 +51,5 @@ def entries(name: str, values: Value, count: int) -> dict[str, Value]:
     return {f"{name}[{index}]": value for index, value in enumerate(values)}
 
 
-def betas(values: Value, count: int = 2) -> None:
-    require(lambda value: 0 <= value < 1, "at least 0 and below 1", **entries("betas", values, count))
+def betas(values: Value, count: int = 2, name: str = "betas") -> None:
+    require(lambda value: 0 <= value < 1, "at least 0 and below 1", **entries(name, values, count))

@@ -2,6 +2,7 @@
 
 import torch
 
+from steepest import ops
 from steepest.graph import Value
 
 
@@ -24,3 +25,8 @@ def mean_square(average: Value, value: Value, decay: Value) -> Value:
 def is_zero(value: Value) -> bool:
     """Whether a hyperparameter turns its term off. A tensor never does: reading it would wait for its device."""
     return not isinstance(value, torch.Tensor) and bool(value == 0)
+
+
+def warmed(step: Value, warmup_steps: Value) -> Value:
+    """How much of a linear warm-up is over, up to 1."""
+    return step / ops.maximum(step, warmup_steps)

@@ -1,0 +1,137 @@
+"""Optimizers beyond torch's. Their arguments are named as in their authors' packages."""
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from steepest import rules
+from steepest.optim import shards
+from steepest.optim.classic import Betas
+from steepest.optim.optimizer import Optimizer, Params
+from steepest.optim.options import Group, Options
+
+
+class Lion(Optimizer):
+    """The sign of a momentum: half of AdamW's state. It wants a rate 3 to 10 times lower."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-4,
+        betas: Betas = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        *,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(params, rules.Lion(lr, betas, weight_decay), foreach=foreach, fused=fused, **options)
+
+
+class AdEMAMix(Optimizer):
+    """AdamW with a second, slow momentum of weight `alpha`. The two warm-ups are counted in steps."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
+        alpha: float = 2.0,
+        beta3_warmup: int | None = None,
+        alpha_warmup: int | None = None,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        rule = rules.AdEMAMix(lr, betas, alpha, beta3_warmup, alpha_warmup, eps, weight_decay)
+        super().__init__(params, rule, foreach=foreach, fused=fused, **options)
+
+
+class LAMB(Optimizer):
+    """AdamW for very large batches: each tensor's step is `lr` times its own norm."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 1e-2,
+        *,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(params, rules.LAMB(lr, betas, eps, weight_decay), foreach=foreach, fused=fused, **options)
+
+
+class SOAP(Optimizer):
+    """AdamW in the eigenbasis of Shampoo's preconditioner, renewed every `precondition_frequency` steps."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 3e-3,
+        betas: Betas = (0.95, 0.95),
+        shampoo_beta: float = -1,
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        precondition_frequency: int = 10,
+        max_precond_dim: int = 10_000,
+        *,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        rule = rules.SOAP(lr, betas, eps, weight_decay, shampoo_beta, precondition_frequency, max_precond_dim)
+        super().__init__(params, rule, foreach=foreach, fused=fused, **options)
+
+
+class ScheduleFreeAdamW(Optimizer):
+    """AdamW that needs no decay of its rate. Call `eval()` before evaluating or saving, and `train()` to go on."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 2.5e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        foreach: bool | None = None,
+        *,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        rule = rules.ScheduleFreeAdamW(lr, betas, eps, weight_decay, warmup_steps, r, weight_lr_power)
+        super().__init__(params, rule, foreach=foreach, fused=fused, **options)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        param_group["train_mode"] = self.param_groups[0].get("train_mode", True)
+
+    def train(self) -> None:
+        """Put the weights at which gradients are taken into the model. This is the mode at the start."""
+        self._switch(True)
+
+    def eval(self) -> None:
+        """Put the averaged weights into the model."""
+        self._switch(False)
+
+    @torch.no_grad()
+    def _switch(self, train_mode: bool) -> None:
+        for group in self.param_groups:
+            if group["train_mode"] != train_mode:
+                beta = float(group["betas"][0])
+                for param in group["params"]:
+                    if "z" in (state := self.state.get(param, {})):
+                        weights, z = shards.local(param), shards.local(state["z"])
+                        wide = torch.promote_types(z.dtype, torch.promote_types(weights.dtype, torch.float32))
+                        moved = weights.to(wide).lerp(z.to(wide), 1 - beta if train_mode else 1 - 1 / beta)
+                        weights.copy_(torch.where(state["lr_max"] > 0, moved, weights))
+                group["train_mode"] = train_mode

@@ -1,0 +1,30 @@
+"""Lion."""
+
+from dataclasses import dataclass
+
+from steepest import ops
+from steepest.graph import Value
+from steepest.rules import _checks
+from steepest.rules._base import Rule, Slot, Slots, Update
+from steepest.rules._terms import decayed
+
+
+@dataclass(frozen=True)
+class Lion(Rule):
+    """The sign of a momentum (Chen et al., 2023). Not for small batches, whose noise the sign amplifies."""
+
+    lr: Value = 1e-4
+    betas: tuple[Value, Value] = (0.9, 0.99)
+    weight_decay: Value = 0.0
+
+    def __post_init__(self) -> None:
+        _checks.non_negative(lr=self.lr, weight_decay=self.weight_decay)
+        _checks.betas(self.betas)
+
+    def slots(self) -> dict[str, Slot]:
+        return {"exp_avg": Slot()}
+
+    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+        direction = ops.sign(ops.lerp(grad, state["exp_avg"], self.betas[0]))
+        param = decayed(param, self.lr, self.weight_decay) - self.lr * direction
+        return param, {"exp_avg": ops.lerp(grad, state["exp_avg"], self.betas[1])}

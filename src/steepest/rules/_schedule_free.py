@@ -1,0 +1,48 @@
+"""Schedule-free AdamW."""
+
+from dataclasses import dataclass
+
+from steepest import ops
+from steepest.graph import Value
+from steepest.rules import _checks
+from steepest.rules._base import Rule, Slot, Slots, Update
+from steepest.rules._terms import mean_square, warmed
+
+
+@dataclass(frozen=True)
+class ScheduleFreeAdamW(Rule):
+    """Averaging in place of a decaying rate (Defazio et al., 2024). Not with BatchNorm, whose statistics lag.
+
+    The parameter is the paper's y, where gradients are taken. The average x is y + (1 - 1 / beta1) * (z - y).
+    """
+
+    lr: Value = 2.5e-3
+    betas: tuple[Value, Value] = (0.9, 0.999)
+    eps: Value = 1e-8
+    weight_decay: Value = 0.0
+    warmup_steps: Value = 0
+    r: Value = 0.0
+    weight_lr_power: Value = 2.0
+
+    def __post_init__(self) -> None:
+        _checks.non_negative(lr=self.lr, eps=self.eps, weight_decay=self.weight_decay, r=self.r)
+        _checks.non_negative(warmup_steps=self.warmup_steps, weight_lr_power=self.weight_lr_power)
+        _checks.betas(self.betas)
+        _checks.require(lambda beta: beta > 0, "above 0, or the average is lost", **{"betas[0]": self.betas[0]})
+
+    def slots(self) -> dict[str, Slot]:
+        history = {"lr_max": Slot(scalar=True), "weight_sum": Slot(scalar=True)}
+        return history | {"z": Slot(init=lambda param: param, holds="exact"), "exp_avg_sq": Slot(holds="squared")}
+
+    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+        beta1, beta2 = self.betas
+        lr = self.lr * warmed(step, self.warmup_steps)
+        lr_max = ops.maximum(state["lr_max"], lr)
+        weight = step**self.r * lr_max**self.weight_lr_power
+        weight_sum = state["weight_sum"] + weight
+        share = weight / ops.where(weight_sum > 0, weight_sum, 1)
+        variance = mean_square(state["exp_avg_sq"], grad, beta2)
+        direction = grad / (ops.sqrt(variance) * ops.rsqrt(1 - beta2**step) + self.eps) + self.weight_decay * param
+        z = ops.where(state["lr_max"] > 0, state["z"], param)  # weights may be loaded after steps at rate 0
+        param = ops.lerp(param, z, share) - lr * (1 - beta1 * (1 - share)) * direction
+        return param, {"lr_max": lr_max, "weight_sum": weight_sum, "z": z - lr * direction, "exp_avg_sq": variance}
