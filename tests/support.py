@@ -59,9 +59,29 @@ _FLAGS = {
     "ASGD": [{}, {"lambd": 0.1, "alpha": 0.6, "t0": 5} | _DECAY],
 }
 CASES = [Case(name, {"lr": 0.1} | flags) for name, rows in _FLAGS.items() for flags in rows]
-"""Every optimizer with every flag."""
+"""Every optimizer that has an exact twin in torch, for tensors of any shape, with every flag."""
 OPTIMIZERS = [Case(name, {"lr": 0.1} | rows[0]) for name, rows in _FLAGS.items()]
-"""Every optimizer once."""
+"""Each of those once."""
+
+_MODERN_ELEMENTWISE = {
+    "Lion": [{}, {"betas": (0.77, 0.9), "weight_decay": 0.1}],  # at 0.8, bfloat16 values can cancel to a tie
+    "AdEMAMix": [{}, {"betas": (0.8, 0.9, 0.99), "alpha": 5.0, "beta3_warmup": 20, "alpha_warmup": 10, "eps": 0.01}],
+    "ScheduleFreeAdamW": [{}, _MOMENTS | {"weight_decay": 0.1, "warmup_steps": 4, "r": 0.5, "weight_lr_power": 1.0}],
+}
+_MODERN = _MODERN_ELEMENTWISE | {
+    "LAMB": [{}, _MOMENTS | {"weight_decay": 0.1}],
+    "Adafactor": [{}, {"lr": 0.3, "beta2_decay": -0.5, "eps": (1e-9, 2.0), "d": 1.05} | _DECAY],
+    "Muon": [{}, {"momentum": 0.8, "nesterov": False, "ns_steps": 3, "adjust_lr_fn": "match_rms_adamw"}],
+    "SOAP": [{}, _MOMENTS | {"shampoo_beta": 0.7, "weight_decay": 0.1, "precondition_frequency": 2}],
+}
+MODERN_CASES = [Case(name, {"lr": 0.1} | flags) for name, rows in _MODERN.items() for flags in rows]
+"""The other optimizers, with every flag. Their twins are in `tests.rules.papers`."""
+MODERN = [Case(name, {"lr": 0.1} | rows[-1]) for name, rows in _MODERN.items()]
+"""Each of those once."""
+ELEMENTWISE = OPTIMIZERS + [case for case in MODERN if case.name in _MODERN_ELEMENTWISE]
+"""Every optimizer whose step is one kernel."""
+MATRICES = ((6, 6), (4, 2, 2), (6, 6))
+"""Shapes for any optimizer: Muon takes no vector, and SOAP's first basis is unique only for a square gradient."""
 
 
 def make_params(device="cpu", dtype=torch.float32, shapes=((5, 7), (3,))):

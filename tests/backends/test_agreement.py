@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import CASES, OPTIMIZERS, make_params, set_grads
+from tests.support import CASES, ELEMENTWISE, MATRICES, MODERN, make_params, set_grads
 
 EVERY_OPTION = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.8}
 
@@ -25,12 +25,17 @@ def _agree(case, kernel, dtype, shapes, options):
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES + [case for case in MODERN if case in ELEMENTWISE], ids=str)
 def test_every_rule_agrees_with_every_option_on_full_and_partial_chunks(case, kernel):
     _agree(case, kernel, torch.float32, [(16384 + 5,), (3, 2)], EVERY_OPTION)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16, torch.complex64], ids=str)
-@pytest.mark.parametrize("case", OPTIMIZERS, ids=str)
+@pytest.mark.parametrize("case", ELEMENTWISE, ids=str)
 def test_every_rule_agrees_in_every_dtype(case, dtype, kernel):
     _agree(case, kernel, dtype, [(2048 + 5,)], {})
+
+
+@pytest.mark.parametrize("case", [case for case in MODERN if case not in ELEMENTWISE], ids=str)
+def test_every_rule_over_whole_tensors_agrees_with_every_option(case, kernel):
+    _agree(case, kernel, torch.float64, MATRICES, EVERY_OPTION)

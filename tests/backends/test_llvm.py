@@ -7,7 +7,7 @@ import torch
 
 from steepest.backends.llvm import emit, target
 from steepest.backends.llvm.target import Target
-from tests.support import OPTIMIZERS, Case, program_of
+from tests.support import ELEMENTWISE, Case, program_of
 
 AVX2 = Target("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma,+f16c")
 AVX512 = Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx2,+avx512f,+avx512bw,+f16c")
@@ -40,7 +40,7 @@ def test_adamw_uses_full_width_vectors_and_calls_nothing(machine, root, dtype):
 
 
 @pytest.mark.parametrize("machine", [AVX2, NEON])
-@pytest.mark.parametrize("case", OPTIMIZERS, ids=str)
+@pytest.mark.parametrize("case", ELEMENTWISE, ids=str)
 def test_no_rule_calls_a_function_for_its_elements(case, machine):
     assert not CALL.search(_body(program_of(case), machine))
 

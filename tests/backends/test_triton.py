@@ -13,7 +13,7 @@ import torch
 from steepest.backends.triton import emit
 from steepest.engine import probe, routing
 from tests.ahead_of_time import assemble
-from tests.support import BACKENDS, OPTIMIZERS, Case, program_of
+from tests.support import BACKENDS, ELEMENTWISE, Case, program_of
 
 pytest.importorskip("triton")
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
@@ -35,7 +35,7 @@ def _has_machine_code(asm):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("case", OPTIMIZERS, ids=str)
+@pytest.mark.parametrize("case", ELEMENTWISE, ids=str)
 def test_every_rule_compiles(build, case, target):
     program = program_of(case, **EVERY_OPTION)
     assert _has_machine_code(build(emit.prologue(program), target))

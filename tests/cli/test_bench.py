@@ -10,13 +10,13 @@ from steepest.cli.arguments import main
 
 CPU = torch.device("cpu")
 CASES = cases.for_device(CPU)
-TINY = cases.Model("tiny", width=4, depth=1, rounds=2)
+TINY = {"width": 4, "depth": 1, "rounds": 2}
 WEIGHTS = 12 * 4 * 4 + 13 * 4  # of a transformer block
 
 
 @pytest.fixture
 def _tiny_cases(monkeypatch):
-    tiny = [dataclasses.replace(case, model=TINY) for case in CASES]
+    tiny = [dataclasses.replace(case, model=dataclasses.replace(case.model, **TINY)) for case in CASES]
     monkeypatch.setattr(cases, "for_device", lambda device: tiny)
 
 
@@ -25,6 +25,7 @@ def test_json_has_every_optimizer_and_the_bytes_that_it_moves(capsys):
     assert main(["bench", "--json"]) == 0
     results = {result["label"]: result for result in json.loads(capsys.readouterr().out)["results"]}
     assert (set(steepest.__all__) & set(dir(torch.optim))) - {"Optimizer"} < results.keys()
+    assert results.pop("Muon")["parameters"] == 12 * 4 * 4
     assert {result["parameters"] for result in results.values()} == {WEIGHTS}
     passes = {"SGD": 5, "AdamW": 7, "AdamW, clipped": 8, "AdamW, clipped, EMA": 10}
     assert {label: results[label]["bytes_moved"] / (4 * WEIGHTS) for label in passes} == passes

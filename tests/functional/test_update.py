@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from steepest import functional, rules
 from steepest.functional import State
-from tests.support import CASES, make_params, set_grads
+from tests.support import CASES, MATRICES, MODERN, make_params, set_grads
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 both_paths = pytest.mark.parametrize("differentiable", [False, True])
@@ -31,11 +31,11 @@ def stepped_in_place(rule, params, grads, state):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES + MODERN, ids=str)
 def test_the_class_and_both_updates_agree(case, device):
     rule = getattr(rules, case.name)(**case.arguments)
     options = {"max_grad_norm": 6.0} if len(case.arguments) > 2 else {}  # about half of the steps are clipped
-    params = make_params(device)
+    params = make_params(device, torch.float64, MATRICES[:2]) if case in MODERN else make_params(device)
     optimizer = case.ours(params, **options)
     pure, in_place, unfused = ([param.detach().clone() for param in params] for _ in range(3))
     pure_state, in_place_state, unfused_state = (functional.init(rule, params) for _ in range(3))
@@ -46,10 +46,15 @@ def test_the_class_and_both_updates_agree(case, device):
         optimizer.step()
         pure, pure_state = functional.update(rule, pure, grads, pure_state, **options)
         functional.update_(rule, in_place, grads, in_place_state, **options)
-        unfused, unfused_state = functional.update(rule, unfused, grads, unfused_state, differentiable=True, **options)
+        unfused, unfused_state = functional.update(
+            rule, unfused, grads, unfused_state, differentiable=case.name != "SOAP", **options
+        )
     assert_same([pure, pure_state], [in_place, in_place_state])
     assert_same(pure, params)
-    assert_same(pure_state.slots, {key: [optimizer.state[p][key] for p in params] for key in pure_state.slots})
+    absent = params[0].new_zeros(0)  # as Adafactor's `variance` is for a matrix
+    assert_same(
+        pure_state.slots, {key: [optimizer.state[p].get(key, absent) for p in params] for key in pure_state.slots}
+    )
     assert [float(count) for count in pure_state.step] == [20, 19]
     assert_close(unfused, pure, rtol=1e-4, atol=1e-5)
 

@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import steepest
-from tests.support import CASES, OPTIMIZERS, make_params, train
+from tests.support import CASES, MATRICES, MODERN, OPTIMIZERS, make_params, train
 
 EXACT = {"rtol": 0, "atol": 0}
 TIGHT = {"rtol": 1e-11, "atol": 1e-11}
@@ -50,7 +50,7 @@ def assert_refused(optimizer, checkpoint, match):
     assert_same(trained(optimizer), trained(before))
 
 
-@pytest.mark.parametrize("case", OPTIMIZERS, ids=str)
+@pytest.mark.parametrize("case", OPTIMIZERS + MODERN, ids=str)
 def test_a_resumed_run_is_bit_identical_schedule_included(case):
     def build(params, **options):
         optimizer = case.ours([{"params": params[:1]}, {"params": params[1:], "lr": 0.03}], **options)
@@ -61,7 +61,7 @@ def test_a_resumed_run_is_bit_identical_schedule_included(case):
             train(optimizer, [step])
             scheduler.step()
 
-    whole = build(make_params(), **OPTIONS)
+    whole = build(make_params(shapes=MATRICES), **OPTIONS)
     run(*whole, range(3))
     resumed = build(cloned(params_of(whole[0])))
     for part, saved in zip(resumed, through_file([part.state_dict() for part in whole]), strict=True):

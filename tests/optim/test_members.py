@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import steepest
-from tests.support import OPTIMIZERS, make_params, set_grads, train
+from tests.support import MODERN, OPTIMIZERS, make_params, set_grads, train
 
 EXACT = {"rtol": 0, "atol": 0}
 
@@ -245,7 +245,7 @@ def test_a_module_means_its_named_parameters(wrap):
     assert list(map(id, group["params"])) == [id(model[0].weight), id(model[0].bias)]
 
 
-@pytest.mark.parametrize("case", OPTIMIZERS, ids=str)
+@pytest.mark.parametrize("case", OPTIMIZERS + MODERN, ids=str)
 def test_an_unknown_option_is_an_error_that_suggests_the_nearest(case):
     with pytest.raises(TypeError, match=f"{case.name} .*'max_norm'.*did you mean 'max_grad_norm'"):
         case.ours(make_params(), max_norm=1.0)

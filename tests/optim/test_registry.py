@@ -5,10 +5,10 @@ import torch
 from torch.testing import assert_close
 
 import steepest
-from tests.support import OPTIMIZERS, make_params, train
+from tests.support import MODERN, OPTIMIZERS, make_params, train
 
 
-@pytest.mark.parametrize("name", [case.name for case in OPTIMIZERS])
+@pytest.mark.parametrize("name", [case.name for case in OPTIMIZERS + MODERN])
 def test_every_optimizer_is_found_in_any_letter_case(name):
     for spelling in (name, name.lower(), name.upper()):
         assert type(steepest.create(spelling, torch.nn.Linear(1, 1))) is getattr(steepest, name)

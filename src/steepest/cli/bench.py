@@ -1,6 +1,7 @@
 """Time each optimizer's step on this machine, against torch's default and torch's fastest."""
 
 import functools
+import inspect
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -79,8 +80,10 @@ def measure(case: Case, device: torch.device) -> Result:
     params = fresh()
     optimizer = create(case.optimizer, params, **case.options)
     contenders = {"steepest": _Contender(optimizer.step, params)}
-    fast = baselines.fast_path(case.optimizer, device)
-    paths: dict[str, dict[str, Any]] = {"default": {}, fast: {fast: True}}
+    paths: dict[str, dict[str, Any]] = {"default": {}}
+    if "foreach" in inspect.signature(getattr(torch.optim, case.optimizer)).parameters:  # Muon has only one path
+        fast = baselines.fast_path(case.optimizer, device)
+        paths[fast] = {fast: True}
     for name, flags in paths.items():
         step = baselines.TorchStep(case.optimizer, fresh(), **case.options, **flags)
         contenders[name] = _Contender(step, step.params)

@@ -17,11 +17,12 @@ class Model:
     width: int
     depth: int
     rounds: int  # timed steps of each contender
+    matrices_only: bool = False
 
     def shapes(self) -> list[tuple[int, ...]]:
         width = self.width
         matrices = [(width, width)] * 4 + [(4 * width, width), (width, 4 * width)]
-        biases_and_norms = [(rows,) for rows, _ in matrices] + [(width,)] * 4
+        biases_and_norms = [] if self.matrices_only else [(rows,) for rows, _ in matrices] + [(width,)] * 4
         return [*matrices, *biases_and_norms] * self.depth
 
 
@@ -41,8 +42,11 @@ def for_device(device: torch.device) -> list[Case]:
     # The large model's step must not fit in a cache, and on an accelerator must outlast its launch.
     large = Model("large", 768, 3, rounds=5) if device.type == "cpu" else Model("large", 768, 8, rounds=20)
     small = Model("small", 32, 4, rounds=200)
+    # torch's Muon takes only matrices, and multiplies them in bfloat16, which most CPUs emulate slowly.
+    matrices = Model("matrix", 128 if device.type == "cpu" else 768, 1, large.rounds, matrices_only=True)
+    names = [name for name in OPTIMIZERS if hasattr(torch.optim, name)]
     return [
-        *(Case(name, name, large, _USUAL.get(name, {})) for name in OPTIMIZERS if hasattr(torch.optim, name)),
+        *(Case(name, name, matrices if name == "Muon" else large, _USUAL.get(name, {})) for name in names),
         Case("AdamW, clipped", "AdamW", large, _CLIPPED),
         Case("AdamW, clipped, EMA", "AdamW", large, _CLIPPED | {"ema_decay": 0.99}),
         Case("AdamW, clipped, small", "AdamW", small, _CLIPPED),

@@ -156,7 +156,8 @@ class Pipeline:
         if isinstance(self.rule, StagedRule):
             if PREPARED + self.rule._PREPARES[0] in old:
                 prepared = self.rule._prepare(param, grad, state, step)
-                return {PREPARED + name: value for name, value in prepared.items()}, verdict.skipped
+                unchanged = {STEP: old[STEP]}  # a back end expects every program to store a count
+                return {PREPARED + name: value for name, value in prepared.items()} | unchanged, verdict.skipped
             state = {**state, **{key[len(GIVEN) :]: old[key] for key in old if key.startswith(GIVEN)}}
         before = param
         param, state = self._checked(self.rule.update(param, grad, state, step))

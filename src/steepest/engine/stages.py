@@ -6,6 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
 
 from steepest.backends import torch as torch_backend
@@ -17,6 +18,7 @@ from steepest.rules._staged import StagedRule, Tensors, Whole
 
 _BATCH = {"cpu": 1 << 21}  # elements at a time: what stays in the cache, and elsewhere what bounds the temporaries
 _LARGEST_BATCH = 1 << 25
+_HUGE = 1 << 22  # bytes
 
 
 def _shape(item: Item) -> tuple[int, ...]:
@@ -47,6 +49,13 @@ def _with(item: Item, rule: StagedRule, extra: Tensors) -> Item:
 
 def _room(item: Item, rule: StagedRule, make: Callable[..., torch.Tensor]) -> dict[str, torch.Tensor]:
     return {PREPARED + name: make(item.param, dtype=arithmetic_dtype(item.param.dtype)) for name in rule._PREPARES}
+
+
+def _empty_like(param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """NumPy asks Linux for huge pages, and torch does not: faulting small ones in costs more than filling them."""
+    if param.is_cpu and layout.is_plain(param) and param.is_contiguous() and param.nbytes >= _HUGE:
+        return torch.from_numpy(np.empty(param.shape, f"f{dtype.itemsize}"))
+    return torch.empty_like(param, dtype=dtype)
 
 
 def _across(
@@ -94,7 +103,7 @@ def step_(pipeline: Pipeline, items: Sequence[Item], signals: Signals, run: Call
     rule = pipeline.rule
     assert isinstance(rule, StagedRule)
     # A skipped pass writes nothing, and a decomposition may refuse whatever happened to lie there.
-    rooms = [_room(item, rule, torch.zeros_like if pipeline.gate.may_skip else torch.empty_like) for item in items]
+    rooms = [_room(item, rule, torch.zeros_like if pipeline.gate.may_skip else _empty_like) for item in items]
     run([_with(item, rule, room) for item, room in zip(items, rooms, strict=True)])
     results = _across(pipeline, items, rooms, signals)
     lasts = [

@@ -15,7 +15,8 @@ _NOT_LINEAR = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 
 def _hidden_matrices(model: nn.Module) -> set[Tensor]:
     """The weights of linear maps, but for the output head and whatever is tied to an embedding."""
-    matrices, others = [], set()
+    matrices: list[Tensor] = []
+    others: set[Tensor] = set()
     for module in model.modules():
         for name, param in module.named_parameters(recurse=False):
             if isinstance(module, _NOT_LINEAR) or "weight" not in name or param.ndim < 2:

@@ -12,6 +12,23 @@ from steepest.rules._base import Slots, Update
 from steepest.rules._staged import Shape, StagedRule, Tensors, Whole, norm
 from steepest.rules._terms import decayed
 
+_CACHED = 1 << 18  # a band of so many elements stays in a CPU's cache
+
+
+def _estimate(
+    squares: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, floor: Value
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The second moment of each element, which may take the place of `squares`, and the sum of the squares over it."""
+    if torch.is_grad_enabled() or not squares.is_cpu or squares.numel() <= _CACHED:
+        estimate = (rows * columns).clamp_min(floor)
+        return estimate, (squares / estimate).sum()
+    height, sums = max(1, _CACHED // columns.numel()), []
+    for band, its_rows in zip(squares.split(height, -2), rows.split(height, -2), strict=True):
+        estimate = (its_rows * columns).clamp_min_(floor)
+        sums.append(band.div_(estimate).sum())
+        band.copy_(estimate)
+    return squares, torch.stack(sums).sum()
+
 
 @dataclass(frozen=True)
 class Adafactor(StagedRule):
@@ -54,14 +71,16 @@ class Adafactor(StagedRule):
         if "variance" in values:
             new = {"variance": ops.lerp(values["variance"], squares, weight)}
             estimate = ops.maximum(new["variance"], eps * eps)
+            total = (squares / estimate).sum()
         else:
             rows = ops.lerp(values["row_var"], squares.mean(-1, keepdim=True), weight)
             columns = ops.lerp(values["col_var"], squares.mean(-2, keepdim=True), weight)
             new = {"row_var": rows, "col_var": columns}
-            estimate = (rows / ops.maximum(rows.mean(-2, keepdim=True), eps) * columns).clamp_min_(eps * eps)
-        ratios = squares / estimate if torch.is_grad_enabled() else squares.div_(estimate)
-        size = ops.maximum(norm(values["param"]) / max(1, squares.numel()) ** 0.5, self.eps[1])
-        factor = size * ops.minimum(self.lr, ops.rsqrt(step)) / ops.maximum(ops.sqrt(ratios.mean()) / self.d, 1)
+            shares = rows / ops.maximum(rows.mean(-2, keepdim=True), eps)
+            estimate, total = _estimate(squares, shares, columns, eps * eps)
+        count = max(1, squares.numel())
+        size = ops.maximum(norm(values["param"]) / count**0.5, self.eps[1])
+        factor = size * ops.minimum(self.lr, ops.rsqrt(step)) / ops.maximum(ops.sqrt(total / count) / self.d, 1)
         return new | {"estimate": estimate, "factor": factor}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:

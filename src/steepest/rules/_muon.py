@@ -34,7 +34,7 @@ def orthogonalized(matrices: torch.Tensor, coefficients: Sequence[Value], steps:
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalized(matrices.mT, coefficients, steps, eps).mT
     a, b, c = coefficients
-    x = matrices / ops.maximum(ops.sqrt(matrices.square().sum((1, 2), keepdim=True)), eps)
+    x: torch.Tensor = matrices / ops.maximum(ops.sqrt(matrices.square().sum((1, 2), keepdim=True)), eps)
     # The iteration needs no more than bfloat16, but where that is emulated float32 is several times as fast.
     if x.dtype == torch.float32 and (x.is_cuda or (x.is_cpu and _cpu_multiplies_bfloat16())):
         x = x.bfloat16()

@@ -1,0 +1,43 @@
+"""Rules over whole tensors see the whole of a sharded one."""
+
+import copy
+
+import pytest
+import torch
+from torch.distributed.tensor import Shard
+
+import steepest
+from tests.distributed.pool import on_ranks
+from tests.distributed.support import CLIP, assert_same, fit, line, make_model, sharded, spread
+from tests.support import MODERN, make_params, train
+
+OPTIONS = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.9}
+
+
+@pytest.mark.parametrize("case", MODERN, ids=str)
+@on_ranks(2)
+def test_uneven_shards_match_one_process_through_a_resume(case):
+    """The shards are 4 and 3 rows or columns, and in the last tensor one rank has nothing."""
+    theirs = make_params(dtype=torch.float64, shapes=[(7, 7), (7, 7), (9, 3, 3), (1, 1)])
+    layouts = [[Shard(0)], [Shard(1)], [Shard(0)], [Shard(0)]]
+    ours = [torch.nn.Parameter(spread(param, line(), layout)) for param, layout in zip(theirs, layouts, strict=True)]
+    optimizer, twin = case.ours(ours, **OPTIONS), case.ours(theirs, **OPTIONS)
+    for step in range(5):
+        train(twin, [step])
+        for param, other, layout in zip(ours, theirs, layouts, strict=True):
+            param.grad = spread(other.grad, line(), layout)
+        optimizer.step()
+        if step == 2:
+            saved, optimizer = copy.deepcopy(optimizer.state_dict()), case.ours(ours)
+            optimizer.load_state_dict(saved)
+    for each in (optimizer, twin):
+        getattr(each, "eval", int)()
+    assert_same(ours, theirs, atol=1e-9)
+
+
+@on_ranks(2)
+def test_muon_trains_a_fully_sharded_model():
+    model, expected = sharded(make_model().double()), make_model().double()
+    fit(model, steepest.Muon(model, lr=0.02, max_grad_norm=CLIP), range(4))
+    fit(expected, steepest.Muon(expected, lr=0.02, max_grad_norm=CLIP), range(4), (0, 1))
+    assert_same(model.parameters(), expected.parameters(), atol=1e-9)

@@ -1,0 +1,382 @@
+"""The modern optimizers against their papers and peers, and what is particular to each."""
+
+import copy
+import inspect
+import math
+
+import lion_pytorch
+import pytest
+import schedulefree
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import steepest
+from steepest import functional, rules
+from tests.rules import papers
+from tests.support import MATRICES, MODERN, MODERN_CASES, Case, make_params, set_grads, train
+
+pytestmark = pytest.mark.usefixtures("float64_default")
+TIGHT = {"rtol": 1e-9, "atol": 1e-9}
+EXACT = {"rtol": 0, "atol": 0}
+STEPS = range(30)
+OBLONG = ((8, 5), (3, 9), (8, 5), (4, 3, 2, 2))
+STAGED = ["LAMB", "Adafactor", "Muon", "SOAP"]
+PEERS = {"Lion": lion_pytorch.Lion, "ScheduleFreeAdamW": schedulefree.AdamWScheduleFree}
+PEERS["Adafactor"] = torch.optim.Adafactor
+needs_torchs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
+
+
+def doubles(shapes=MATRICES, device="cpu"):
+    return make_params(device, torch.float64, shapes)
+
+
+def shapes_for(case):
+    return {"Muon": OBLONG, "SOAP": (*MATRICES, (3,))}.get(case.name, (*OBLONG, (3,), ()))
+
+
+def by_the_paper(paper, shapes, **arguments):
+    """The weights after each step of `train`."""
+    params, grads = doubles(shapes), []
+    for step in STEPS:
+        set_grads(params, step)
+        grads.append([param.grad for param in params])
+    runs = [paper(param.detach(), [each[i] for each in grads], **arguments) for i, param in enumerate(params)]
+    return [list(weights) for weights in zip(*runs, strict=True)]
+
+
+def assert_follows_its_paper(case, shapes, device="cpu", **options):
+    params = doubles(shapes, device)
+    optimizer = case.ours(params, **options)
+    for step, expected in enumerate(by_the_paper(papers.PAPERS[case.name], shapes, **case.arguments)):
+        train(optimizer, [step])
+        assert_close(params, expected, check_device=False, **TIGHT)
+
+
+@pytest.mark.parametrize("name", ["auto", "torch"])
+@pytest.mark.parametrize("case", MODERN_CASES, ids=str)
+def test_each_follows_its_paper(case, name):
+    assert_follows_its_paper(case, shapes_for(case), backend=name)
+
+
+def test_ademamix_decays_the_weights():
+    assert_follows_its_paper(Case("AdEMAMix", {"lr": 0.1, "weight_decay": 0.3}), [(5,)])
+
+
+def test_soap_leaves_long_sides_unrotated():
+    assert_follows_its_paper(Case("SOAP", {"lr": 0.1, "max_precond_dim": 4}), [(4, 9), (9, 3), (5, 5)])
+
+
+@pytest.mark.parametrize("case", [case for case in MODERN_CASES if case.name in PEERS], ids=str)
+def test_each_agrees_with_its_peer(case):
+    ours, theirs = doubles(shapes_for(case)), doubles(shapes_for(case))
+    for optimizer in (case.ours(ours), PEERS[case.name](theirs, **case.arguments)):
+        getattr(optimizer, "train", int)()
+        train(optimizer, STEPS)
+    assert_close(ours, theirs, **TIGHT)
+
+
+@pytest.mark.parametrize("name", ["Lion", "ScheduleFreeAdamW"])
+def test_arguments_have_the_authors_names_order_and_defaults(name):
+    ours, theirs = (inspect.signature(cls).parameters.values() for cls in (getattr(steepest, name), PEERS[name]))
+    shared = [(p.name, p.default) for p in ours if p.kind is p.POSITIONAL_OR_KEYWORD and p.name != "foreach"]
+    assert shared == [(p.name, p.default) for p in theirs][: len(shared)]
+
+
+@pytest.mark.parametrize("name", ["Adafactor", pytest.param("Muon", marks=needs_torchs_muon)])
+def test_signature_and_groups_are_torchs(name):
+    classes = getattr(steepest, name), getattr(torch.optim, name)
+    ours, torchs = (inspect.signature(cls).parameters for cls in classes)
+    assert {key: (ours[key].default, ours[key].kind) for key in torchs} == {
+        key: (entry.default, entry.kind) for key, entry in torchs.items()
+    }
+    positional = [key for key, entry in ours.items() if entry.kind is entry.POSITIONAL_OR_KEYWORD]
+    assert positional == list(torchs)[: len(positional)]
+    ours, torchs = (cls(doubles([(2, 2)])) for cls in classes)
+    assert torchs.defaults.items() <= ours.defaults.items()
+
+
+def handed_over(case, params, libraries):
+    """Three steps with each library's class, which gets its settings and state from the one before."""
+    optimizer = getattr(libraries[0], case.name)(params, **case.arguments)
+    for turn, library in enumerate(libraries):
+        saved = copy.deepcopy(optimizer.state_dict())
+        optimizer = getattr(library, case.name)(params)
+        optimizer.load_state_dict(saved)
+        train(optimizer, range(3 * turn, 3 * turn + 3))
+    return params
+
+
+ORDERS = pytest.mark.parametrize(
+    "libraries", [[steepest, torch.optim, steepest], [torch.optim, steepest, torch.optim]], ids=["ours", "torchs"]
+)
+
+
+@ORDERS
+@pytest.mark.parametrize("case", [case for case in MODERN_CASES if case.name == "Adafactor"], ids=str)
+def test_adafactors_checkpoints_pass_to_torchs_class_and_back(case, libraries):
+    expected = doubles(shapes_for(case))
+    train(case.torchs(expected), range(9))
+    assert_close(handed_over(case, doubles(shapes_for(case)), libraries), expected, **TIGHT)
+
+
+def test_adafactor_floors_tiny_gradients_as_torch_does():
+    ours, theirs = (make_params(shapes=[(5, 7), (3,)]) for _ in range(2))
+    for params, optimizer in ((ours, steepest.Adafactor(ours)), (theirs, torch.optim.Adafactor(theirs))):
+        for step, scale in enumerate([0, 1e-9, 1e-7, 1e-4, 1]):
+            set_grads(params, step, scale)
+            optimizer.step()
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["LAMB", "Adafactor"])
+def test_tensors_larger_than_the_cache_follow_the_paper(name):
+    params, starts = (doubles([(700, 801), (2, 300, 501)]) for _ in range(2))
+    optimizer, grads = getattr(steepest, name)(params, lr=0.1), []
+    for step in range(2):
+        train(optimizer, [step])
+        grads.append([param.grad for param in params])
+    for param, start, *own in zip(params, starts, *grads, strict=True):
+        *_, expected = papers.PAPERS[name](start.detach(), own, lr=0.1)
+        assert_close(param, expected, **TIGHT)
+
+
+def test_lamb_moves_weights_that_are_zero():
+    param = torch.zeros(4)
+    param.grad = torch.ones(4)
+    steepest.LAMB([param], lr=0.1, eps=0).step()
+    assert_close(param, torch.full((4,), -0.1))
+
+
+def assert_moved_alike(ours, theirs, shapes):
+    for param, other, start in zip(ours, theirs, make_params(shapes=shapes), strict=True):
+        assert (param - other).norm() < 0.03 * (other - start).norm()
+
+
+MUON_SHAPES = [(48, 32), (24, 64), (48, 32)]
+
+
+@needs_torchs_muon
+@pytest.mark.parametrize("case", [case for case in MODERN_CASES if case.name == "Muon"], ids=str)
+@pytest.mark.parametrize("steps", [1, 30])
+def test_muon_is_within_three_percent_of_torchs(case, steps):
+    ours, theirs = (make_params(shapes=MUON_SHAPES) for _ in range(2))
+    train(case.ours(ours, weight_decay=0), range(steps))
+    train(case.torchs(theirs, weight_decay=0), range(steps))
+    assert_moved_alike(ours, theirs, MUON_SHAPES)
+
+
+@pytest.mark.parametrize(("native", "least", "most"), [(False, 0, 1e-4), (True, 1e-3, 0.03)])
+def test_muon_iterates_in_bfloat16_only_where_the_cpu_has_it(native, least, most, monkeypatch):
+    monkeypatch.setattr("steepest.rules._muon._cpu_multiplies_bfloat16", lambda: native)
+    (param,), (start,) = make_params(shapes=[(24, 64)]), doubles([(24, 64)])
+    train(steepest.Muon([param], lr=0.1, weight_decay=0), [0])
+    (expected,) = papers.muon(start, [param.grad.double()], lr=0.1, weight_decay=0)
+    assert least <= (param - expected).norm() / (expected - start).norm() < most
+
+
+@needs_torchs_muon
+@ORDERS
+def test_muons_checkpoints_pass_to_torchs_class_and_back(libraries):
+    case, expected = Case("Muon", {"lr": 0.1, "weight_decay": 0}), make_params(shapes=MUON_SHAPES)
+    train(case.torchs(expected), range(9))
+    assert_moved_alike(handed_over(case, make_params(shapes=MUON_SHAPES), libraries), expected, MUON_SHAPES)
+
+
+def orthogonalised(optimizer):
+    return {name for group in optimizer.param_groups if group["use_muon"] for name in group["param_names"]}
+
+
+def language_model():
+    return nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 6), nn.LayerNorm(6), nn.Linear(6, 4), nn.Linear(4, 9))
+
+
+def test_muon_leaves_embeddings_norms_biases_and_the_head_to_adamw():
+    assert orthogonalised(steepest.Muon(language_model())) == {"1.weight", "3.weight"}
+
+
+def test_muon_takes_convolutions_attention_and_recurrences():
+    layers = nn.Conv2d(2, 3, 3), nn.LayerNorm((3, 3)), nn.MultiheadAttention(4, 2, add_bias_kv=True), nn.GRU(2, 2)
+    hidden = {"0.weight", "2.in_proj_weight", "2.out_proj.weight", "3.weight_ih_l0", "3.weight_hh_l0"}
+    assert orthogonalised(steepest.Muon(nn.Sequential(*layers, nn.Conv1d(3, 2, 1)))) == hidden
+
+
+def test_muon_leaves_a_tied_head_to_adamw_and_takes_the_matrix_before_it():
+    model = language_model()
+    model[4].weight = model[0].weight
+    assert orthogonalised(steepest.Muon(model)) == {"1.weight", "3.weight"}
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "count", "outside"),
+    [
+        ("GPT2LMHeadModel", {"bos_token_id": 0, "eos_token_id": 0}, 4, set()),
+        ("BertForMaskedLM", {"intermediate_size": 8}, 6, {"cls.predictions.transform.dense.weight"}),
+        ("BertForSequenceClassification", {"intermediate_size": 8}, 6, {"bert.pooler.dense.weight"}),
+    ],
+)
+def test_muon_splits_hugging_faces_models(name, config, count, outside):
+    cls = getattr(pytest.importorskip("transformers"), name)
+    model = cls(cls.config_class(vocab_size=11, hidden_size=4, num_hidden_layers=2, num_attention_heads=2, **config))
+    blocks = {name for name, p in model.named_parameters() if p.ndim == 2 and (".h." in name or ".layer." in name)}
+    optimizer = steepest.Muon(model)
+    assert len(blocks) == 2 * count
+    assert orthogonalised(optimizer) == blocks | outside
+    assert sum(len(group["params"]) for group in optimizer.param_groups) == len(list(model.parameters()))
+
+
+def test_muon_steps_a_model_as_two_optimizers_under_one_norm_and_schedule():
+    model = language_model()
+    twin = copy.deepcopy(model)
+    hidden = [twin[1].weight, twin[3].weight]
+    rest = [param for param in twin.parameters() if param not in set(hidden)]
+    ours = steepest.Muon(model, lr=0.1, adamw_lr=0.02, adamw_betas=(0.8, 0.9), adamw_eps=0.01, max_grad_norm=1.0)
+    pair = steepest.Muon(hidden, lr=0.1), torch.optim.AdamW(rest, 0.02, (0.8, 0.9), 0.01, weight_decay=0.1)
+    schedules = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8) for optimizer in (ours, *pair)]
+    for step in range(5):
+        set_grads(model.parameters(), step)
+        set_grads(twin.parameters(), step)
+        nn.utils.clip_grad_norm_(twin.parameters(), 1.0)
+        for part in (ours, *pair, *schedules):
+            part.step()
+    assert_close(list(model.parameters()), list(twin.parameters()), **TIGHT)
+
+
+def test_a_group_overrides_muons_split():
+    model = language_model()
+    groups = [{"params": [model[4].weight]}, {"params": model[1].parameters(), "use_muon": False}]
+    optimizer = steepest.Muon(groups, lr=0.1, adamw_lr=0.02)
+    optimizer = copy.deepcopy(optimizer)
+    optimizer.add_param_group({"params": [model[3].weight], "use_muon": False})
+    optimizer.add_param_group({"params": [model[3].bias], "use_muon": False, "lr": 0.5})
+    train(optimizer, [0])
+    assert [group["lr"] for group in optimizer.param_groups] == [0.1, 0.02, 0.02, 0.5]
+    states = [optimizer.state[group["params"][0]] for group in optimizer.param_groups]
+    assert ["momentum_buffer" in state for state in states] == [True, False, False, False]
+
+
+def test_explain_shows_muons_split():
+    lines = steepest.Muon(language_model()).explain().splitlines()
+    assert "2 tensors, 48 parameters" in lines[1]
+    assert "whole tensors" in lines[1]
+    assert lines[2].strip() == "parameter '1.weight', parameter '3.weight'"
+    assert "7 tensors" in lines[3]
+    assert "AdamW" in lines[3]
+
+
+SCHEDULE_FREE = Case("ScheduleFreeAdamW", {"lr": 0.1, "warmup_steps": 4, "weight_decay": 0.1})
+
+
+def test_schedule_free_evaluates_the_average_and_trains_on():
+    params = doubles()
+    optimizer = SCHEDULE_FREE.ours(params)
+    for switch in (optimizer.eval, optimizer.train):
+        switch()
+        assert_close(params, doubles(), **EXACT)
+    ys, xs = (by_the_paper(papers.schedule_free, MATRICES, **SCHEDULE_FREE.arguments, average=flag) for flag in (0, 1))
+    for step in STEPS:
+        train(optimizer, [step])
+        for switch, expected in [(optimizer.eval, xs)] * 2 + [(optimizer.train, ys)] * 2:
+            switch()
+            assert_close(params, expected[step], **TIGHT)
+
+
+def test_schedule_free_saves_its_mode_and_does_not_step_in_eval_mode():
+    params, expected = doubles(), doubles()
+    train(SCHEDULE_FREE.ours(expected), range(6))
+    first, resumed = SCHEDULE_FREE.ours(params), SCHEDULE_FREE.ours(params)
+    train(first, range(3))
+    first.eval()
+    resumed.load_state_dict(first.state_dict())
+    before = copy.deepcopy(params)
+    with pytest.raises(RuntimeError, match=r"eval mode.*train\(\)"):
+        train(resumed, [3])
+    assert_close(params, before, **EXACT)
+    resumed.train()
+    train(resumed, range(3, 6))
+    assert_close(params, expected, **TIGHT)
+
+
+def test_a_group_added_to_schedule_free_takes_the_current_mode():
+    optimizer = SCHEDULE_FREE.ours(doubles())
+    optimizer.eval()
+    optimizer.add_param_group({"params": doubles()})
+    assert [group["train_mode"] for group in optimizer.param_groups] == [False, False]
+
+
+@pytest.mark.parametrize("name", STAGED)
+def test_rules_over_whole_tensors_refuse_complex_parameters_and_differentiable_steps(name):
+    with pytest.raises(TypeError, match=f"{name} does not support complex"):
+        train(getattr(steepest, name)(make_params(dtype=torch.complex64, shapes=MATRICES)), [0])
+    with pytest.raises(ValueError, match=f"{name} .*differentiable=True"):
+        getattr(steepest, name)([{"params": doubles(), "differentiable": True}])
+
+
+@pytest.mark.parametrize("case", MODERN, ids=str)
+def test_a_sparse_gradient_is_refused(case):
+    (param,) = params = doubles([(3, 3)])
+    param.grad = torch.eye(3).to_sparse()
+    with pytest.raises(RuntimeError, match=f"{case.name} does not support the sparse"):
+        case.ours(params).step()
+
+
+def test_muon_refuses_a_vector_and_says_what_to_do():
+    with pytest.raises(ValueError, match=r"Muon .*\(3,\).*use_muon=False"):
+        steepest.Muon(make_params())
+
+
+def test_soap_refuses_to_be_differentiated():
+    params = doubles()
+    with pytest.raises(RuntimeError, match="SOAP cannot be differentiated"):
+        functional.update(rules.SOAP(), params, params, functional.init(rules.SOAP(), params), differentiable=True)
+
+
+@pytest.mark.parametrize("case", [case for case in MODERN if case.name != "SOAP"], ids=str)
+def test_the_functional_form_has_true_derivatives(case):
+    def run(param, lr):
+        rule = getattr(rules, case.name)(**case.arguments | {"lr": lr})
+        state = functional.init(rule, param)
+        for _ in range(2):
+            param, state = functional.update(rule, param, (param - 0.3) ** 3, state, differentiable=True)
+        return param
+
+    assert torch.autograd.gradcheck(run, [*doubles([(3, 2)]), torch.tensor(0.1, requires_grad=True)], fast_mode=True)
+
+
+BAD = {
+    "Lion": {"betas": [(1.0, 0.9), (0.9,)]},
+    "AdEMAMix": {
+        "betas": [(0.9, 0.99), (0.9, 0.99, 1.0)],
+        "alpha": [-1],
+        "beta3_warmup": [-1, math.nan],
+        "alpha_warmup": [-1],
+        "eps": [-1],
+    },
+    "ScheduleFreeAdamW": {"betas": [(0.0, 0.9), (0.9, 1.0)], "warmup_steps": [-1], "r": [-1], "weight_lr_power": [-1]},
+    "LAMB": {"betas": [(1.0, 0.9)], "eps": [-1]},
+    "Adafactor": {"beta2_decay": [0.5, math.nan], "eps": [(-1, 0), (0, -1), (0, None), 1e-3], "d": [0.5]},
+    "Muon": {
+        "momentum": [-0.1, 1.0],
+        "ns_coefficients": [(1, 2), (1, 2, math.nan)],
+        "ns_steps": [-1, 2.5, 100],
+        "adjust_lr_fn": ["adamw"],
+        "eps": [-1],
+        "adamw_lr": [-1],
+        "adamw_betas": [(0.9, 1.0)],
+        "adamw_eps": [-1],
+    },
+    "SOAP": {
+        "betas": [(1.0, 0.9)],
+        "shampoo_beta": [1.0, math.nan],
+        "precondition_frequency": [0, 2.5],
+        "max_precond_dim": [0],
+    },
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_a_bad_hyperparameter_is_refused_by_name(name):
+    for key, values in (BAD[name] | {"lr": [-1, math.nan, "1e-3"], "weight_decay": [-1, math.inf]}).items():
+        for value in values:
+            with pytest.raises(ValueError, match=rf"^{key}\b.* got "):
+                getattr(steepest, name)(doubles(), **{key: value})
