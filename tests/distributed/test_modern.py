@@ -4,6 +4,8 @@ import copy
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.tensor import Shard
 
 import steepest
@@ -12,6 +14,7 @@ from tests.distributed.support import CLIP, assert_same, fit, line, make_model, 
 from tests.support import MODERN, make_params, train
 
 OPTIONS = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.9}
+PARTS = ("model", "optimizer")
 
 
 @pytest.mark.parametrize("case", MODERN, ids=str)
@@ -41,3 +44,19 @@ def test_muon_trains_a_fully_sharded_model():
     fit(model, steepest.Muon(model, lr=0.02, max_grad_norm=CLIP), range(4))
     fit(expected, steepest.Muon(expected, lr=0.02, max_grad_norm=CLIP), range(4), (0, 1))
     assert_same(model.parameters(), expected.parameters(), atol=1e-9)
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_a_distributed_checkpoint_with_8_bit_state_resumes_exactly(tmp_path):
+    for case in MODERN:
+        models = [sharded(make_model(seed)) for seed in range(2)]
+        saving, loading = ((model, case.ours(model, lr=0.01, state_dtype=torch.int8, **OPTIONS)) for model in models)
+        fit(*saving, range(2))
+        dcp.save(dict(zip(PARTS, get_state_dict(*saving), strict=True)), checkpoint_id=tmp_path / case.name)
+        state = dict(zip(PARTS, get_state_dict(*loading), strict=True))
+        dcp.load(state, checkpoint_id=tmp_path / case.name)
+        set_state_dict(*loading, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+        for run in (saving, loading):
+            fit(*run, range(2, 4))
+        assert_same(*(model.parameters() for model in models), atol=0)
