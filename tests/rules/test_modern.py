@@ -121,7 +121,7 @@ def test_adafactors_checkpoints_pass_to_torchs_class_and_back(case, libraries):
 
 
 def test_adafactor_floors_tiny_gradients_as_torch_does():
-    ours, theirs = (make_params(shapes=[(5, 7), (3,)]) for _ in range(2))
+    ours, theirs = (make_params(shapes=[(5, 7), (3,), (400, 401)]) for _ in range(2))
     for params, optimizer in ((ours, steepest.Adafactor(ours)), (theirs, torch.optim.Adafactor(theirs))):
         for step, scale in enumerate([0, 1e-9, 1e-7, 1e-4, 1]):
             set_grads(params, step, scale)
@@ -349,6 +349,18 @@ def test_the_functional_form_has_true_derivatives(case):
         return param
 
     assert torch.autograd.gradcheck(run, [*doubles([(3, 2)]), torch.tensor(0.1, requires_grad=True)], fast_mode=True)
+
+
+@pytest.mark.parametrize("scales", [[0.0, 1e-3, 1.0], [0.0, 0.0, 0.0]], ids=["some-zero", "all-zero"])
+@pytest.mark.parametrize("case", [case for case in MODERN_CASES if case.name != "SOAP"], ids=str)
+def test_meta_gradients_are_finite(case, scales):
+    inputs = [*make_params(shapes=[(2, 3)]), torch.tensor(scales, dtype=torch.float32, requires_grad=True)]
+    (param, scale), rule = inputs, getattr(rules, case.name)(**case.arguments)
+    state = functional.init(rule, param)
+    for _ in range(3):
+        param, state = functional.update(rule, param, scale * param, state, differentiable=True)
+    grads = torch.autograd.grad((param - 1).square().sum(), inputs, materialize_grads=True)
+    assert all(grad.isfinite().all() for grad in grads)
 
 
 BAD = {

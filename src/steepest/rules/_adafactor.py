@@ -1,5 +1,6 @@
 """Adafactor."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,21 +13,22 @@ from steepest.rules._base import Slots, Update
 from steepest.rules._staged import Shape, StagedRule, Tensors, Whole, norm
 from steepest.rules._terms import decayed
 
-_CACHED = 1 << 18  # a band of so many elements stays in a CPU's cache
+_CACHED = 1 << 17  # a band of so many elements stays in a CPU's cache
 
 
-def _estimate(
+def _scales(
     squares: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, floor: Value
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The second moment of each element, which may take the place of `squares`, and the sum of the squares over it."""
+    """1 over each element's second moment, which may replace `squares`, and the sum of the squares so scaled."""
     if torch.is_grad_enabled() or not squares.is_cpu or squares.numel() <= _CACHED:
-        estimate = (rows * columns).clamp_min(floor)
-        return estimate, (squares / estimate).sum()
+        scales = (rows * columns).clamp_min(floor).reciprocal()
+        return scales, (squares * scales).sum()
     height, sums = max(1, _CACHED // columns.numel()), []
+    rows, columns, ceiling = rows.reciprocal(), columns.reciprocal(), 1 / floor if floor else math.inf
     for band, its_rows in zip(squares.split(height, -2), rows.split(height, -2), strict=True):
-        estimate = (its_rows * columns).clamp_min_(floor)
-        sums.append(band.div_(estimate).sum())
-        band.copy_(estimate)
+        scales = (its_rows * columns).clamp_max_(ceiling)
+        sums.append(band.mul_(scales).sum())
+        band.copy_(scales)
     return squares, torch.stack(sums).sum()
 
 
@@ -63,26 +65,33 @@ class Adafactor(StagedRule):
         return {"squares": grad * grad}
 
     def _across(self, wholes: Sequence[Whole]) -> list[Tensors]:
-        return [self._factored(*whole) for whole in wholes]
+        """What is small is computed for all the parameters at once."""
+        steps = torch.stack([step for _, step in wholes])
+        squares = [values["squares"] for values, _ in wholes]
+        dtype, ndim, count = squares[0].dtype, squares[0].ndim, max(1, squares[0].numel())
+        eps = torch.finfo(dtype).eps if self.eps[0] is None else self.eps[0]
+        weights = (steps**self.beta2_decay).to(dtype).reshape(-1, *[1] * ndim)
 
-    def _factored(self, values: Tensors, step: torch.Tensor) -> Tensors:
-        squares, weight = values["squares"], step**self.beta2_decay
-        eps = torch.finfo(squares.dtype).eps if self.eps[0] is None else self.eps[0]
-        if "variance" in values:
-            new = {"variance": ops.lerp(values["variance"], squares, weight)}
-            estimate = ops.maximum(new["variance"], eps * eps)
-            total = (squares / estimate).sum()
+        def averaged(name: str, latest: list[torch.Tensor]) -> torch.Tensor:
+            return torch.stack([values[name] for values, _ in wholes]).lerp(torch.stack(latest), weights)
+
+        if ndim < 2:
+            new = {"variance": averaged("variance", squares)}
+            parts = zip(squares, (1 / new["variance"].clamp_min(eps * eps)), strict=True)
+            found = [(scales, (each * scales).sum()) for each, scales in parts]
         else:
-            rows = ops.lerp(values["row_var"], squares.mean(-1, keepdim=True), weight)
-            columns = ops.lerp(values["col_var"], squares.mean(-2, keepdim=True), weight)
-            new = {"row_var": rows, "col_var": columns}
-            shares = rows / ops.maximum(rows.mean(-2, keepdim=True), eps)
-            estimate, total = _estimate(squares, shares, columns, eps * eps)
-        count = max(1, squares.numel())
-        size = ops.maximum(norm(values["param"]) / count**0.5, self.eps[1])
-        factor = size * ops.minimum(self.lr, ops.rsqrt(step)) / ops.maximum(ops.sqrt(total / count) / self.d, 1)
-        return new | {"estimate": estimate, "factor": factor}
+            rows = averaged("row_var", [each.mean(-1, keepdim=True) for each in squares])
+            columns = averaged("col_var", [each.mean(-2, keepdim=True) for each in squares])
+            new, shares = {"row_var": rows, "col_var": columns}, rows / rows.mean(-2, keepdim=True).clamp_min(eps)
+            found = [_scales(*each, eps * eps) for each in zip(squares, shares, columns, strict=True)]
+        sizes = ops.maximum(torch.stack([norm(values["param"]) for values, _ in wholes]) / count**0.5, self.eps[1])
+        excess = ops.sqrt(torch.stack([total for _, total in found]) / count) / self.d
+        factors = sizes * ops.minimum(self.lr, ops.rsqrt(steps)) / ops.maximum(excess, 1)
+        return [
+            {name: values[index] for name, values in new.items()} | {"scales": scales, "factor": factors[index]}
+            for index, (scales, _) in enumerate(found)
+        ]
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
-        direction = (-grad if self.maximize else grad) / ops.sqrt(state["estimate"])
+        direction = (-grad if self.maximize else grad) * ops.sqrt(state["scales"])
         return decayed(param, self.lr, self.weight_decay) - state["factor"] * direction, {}
