@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Mapping, Sequence
 from operator import attrgetter, is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -43,6 +43,28 @@ class LocalGrads(dict[torch.Tensor, Any]):
 
     def __missing__(self, param: torch.Tensor) -> Any:
         return self.setdefault(param, local_grad(param))
+
+
+class Shard(NamedTuple):
+    """A sharded parameter's layout, for the stages of a rule that need whole tensors."""
+
+    param: Any
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self.param.shape)
+
+    def gather(self, part: torch.Tensor) -> torch.Tensor:
+        from torch.distributed.tensor import DTensor
+
+        param = self.param
+        sharded = DTensor.from_local(
+            part, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
+        )
+        return sharded.full_tensor()
+
+    def cut(self, whole: torch.Tensor) -> torch.Tensor:
+        return _cut(whole, self.param.device_mesh, self.param.placements)
 
 
 class Sharded:
