@@ -1,6 +1,8 @@
 """The step of a rule that needs whole tensors: a pass that prepares, tensor operations, and a pass that stores."""
 
 import contextlib
+import itertools
+import math
 import signal
 import threading
 from collections import defaultdict
@@ -31,14 +33,20 @@ def is_staged(pipeline: Pipeline, item: Item) -> bool:
 
 
 def batches(items: Mapping[int, Item]) -> list[list[int]]:
-    """The keys of `items`, in runs of one group, shape and dtype."""
+    """The keys of `items`, in runs of one group, dtype and device. Within a run, equal shapes are neighbours."""
     alike = defaultdict(list)
-    for key, item in items.items():
-        alike[item.group, _shape(item), item.param.dtype, item.param.device].append(key)
-    runs = []
-    for (_, shape, _, device), keys in alike.items():
-        count = max(1, _BATCH.get(device.type, _LARGEST_BATCH) // max(1, torch.Size(shape).numel()))
-        runs += [keys[start : start + count] for start in range(0, len(keys), count)]
+    for key in sorted(items, key=lambda key: _shape(items[key])):
+        alike[items[key].group, items[key].param.dtype, items[key].param.device].append(key)
+    runs: list[list[int]] = []
+    for (_, _, device), keys in alike.items():
+        room = -1
+        for key in keys:
+            size = math.prod(_shape(items[key]))
+            if size > room:
+                runs.append([])
+                room = _BATCH.get(device.type, _LARGEST_BATCH)
+            runs[-1].append(key)
+            room -= size
     return runs
 
 
@@ -76,7 +84,8 @@ def _across(
     device = items[0].param.device
     skip = pipeline.gate.verdict(eager.signals_on(device, signals)).skipped if pipeline.gate.may_skip else None
     results: list[tuple[Item, Tensors]] = []
-    for item, new in zip(items, rule._across(wholes), strict=True):
+    by_shape = itertools.groupby(wholes, key=lambda whole: whole.values[rule._PREPARES[0]].shape)
+    for item, new in zip(items, [new for _, alike in by_shape for new in rule._across(list(alike))], strict=True):
         given, shaped = {}, {}
         for name, value in new.items():
             if name in rule._SHAPED:
