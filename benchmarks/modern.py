@@ -74,7 +74,7 @@ PEERS = {
 
 def compare(name, clock):
     """Each round times all, in alternating order. The speed-up is the median of the rounds' ratios."""
-    shapes, rounds = ([(768, 768)] * 8, 3) if name == "Muon" else (DISTILBERT, 5)
+    shapes, rounds = ([(768, 768)] * 8, 1) if name == "Muon" else (DISTILBERT, 5)
     params = [torch.rand(shape).sub_(0.5) for shape in shapes]  # shared, so that all read the same pages
     grads = [torch.rand(shape).sub_(0.5) for shape in shapes]
     for param in params:

@@ -158,13 +158,26 @@ def test_every_task_adapts_an_embedding_as_torch_does(options):
     assert model.padding_idx is None or not model.weight.grad[model.padding_idx].any()
 
 
-@pytest.mark.parametrize("name", [name for name in rules.__all__ if name not in ("Rule", "Slot")])
+@pytest.mark.parametrize(("name", "cause"), [("Muon", "orthogonalises matrices"), ("SOAP", "cannot be differentiated")])
+def test_an_inner_rule_that_cannot_serve_is_refused_by_name(name, cause):
+    meta = MetaOptimizer(mlp(nn.ReLU()), mse_loss, inner_rule=getattr(rules, name)())
+    with pytest.raises((ValueError, RuntimeError), match=f"{name} {cause}"):
+        meta.backward(*tasks())
+
+
+def test_muon_adapts_the_matrices():
+    model, matrices = mlp(nn.ReLU()), lambda name: name.endswith("weight")
+    MetaOptimizer(model, mse_loss, inner_rule=rules.Muon(lr=0.05), adapt_only=matrices).backward(*tasks())
+    assert all(grad.isfinite().all() and grad.any() for grad in grads(model).values())
+
+
+@pytest.mark.parametrize("name", [name for name in rules.__all__ if name not in ("Rule", "Slot", "Muon", "SOAP")])
 def test_any_rule_adapts_as_torchs_class_and_has_a_finite_meta_gradient(name):
     model, (support, query) = mlp(nn.ReLU()), tasks()
     meta = MetaOptimizer(model, mse_loss, inner_steps=2, inner_rule=getattr(rules, name)(lr=0.05))
     loss = meta.backward(support, query)
     assert all(grad.isfinite().all() for grad in grads(model).values())
-    if name not in ("Adafactor", "Muon") and hasattr(torch.optim, name):
+    if hasattr(torch.optim, name):
         optimizer = lambda model: getattr(torch.optim, name)(model.parameters(), lr=0.05)  # noqa: E731
         fits = [fitted_by_torch(model, x, y, 2, optimizer)(at) for x, y, at, _ in zip(*support, *query, strict=True)]
         assert_close(loss, mse_loss(torch.stack(fits), query[1]))

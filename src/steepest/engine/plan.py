@@ -38,11 +38,14 @@ class _Fused:
     def __init__(self, launcher: Launcher, indices: list[int], kind: int) -> None:
         self.launcher, self.indices, self.kind = launcher, indices, kind
         self.addresses: list[int] = []
+        self._in_order = indices == list(range(len(indices)))
 
     def point_at(self, grads: Sequence[torch.Tensor]) -> None:
-        addresses = list(map(_address, map(grads.__getitem__, self.indices)))
+        addresses = list(
+            map(_address, grads[: len(self.indices)] if self._in_order else map(grads.__getitem__, self.indices))
+        )
         if addresses != self.addresses:
-            if self.addresses and addresses.count(0) != self.addresses.count(0):
+            if self.addresses and not all(addresses) and addresses.count(0) != self.addresses.count(0):
                 raise RuntimeError("the memory of a gradient has been freed")
             self.launcher.set_addresses(addresses)
             self.addresses = addresses
@@ -89,7 +92,7 @@ class Plan:
                 self._loose.append(index)
             else:
                 sorted_[route.backend, item.param.device, item.kind][program].append(index)
-                self._written += [item.param, *(tensor for tensor in item.state.values() if tensor.ndim)]
+                self._written.append(item.param)
 
         def row(item: Item) -> Row:
             return Row(

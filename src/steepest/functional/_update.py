@@ -85,7 +85,10 @@ def _update_in_place(rule: Rule, params: Nest, grads: Nest, state: State, max_gr
     new = _state.pack(params, [leaf.given for leaf in leaves], [leaf.item.state for leaf in leaves], pipeline)
     new.slots |= {slot.name: state.slots[slot.name] for slot in pipeline.slots if not slot.scalar}
     state.step, state.slots = new.step, new.slots
-    _run(pipeline, [(leaf.item, leaf.grad) for leaf in leaves if leaf.grad is not None])
+    active = [(leaf.item, leaf.grad) for leaf in leaves if leaf.grad is not None]
+    # A differentiable update may have saved this state for its backward pass. The plan marks the parameters.
+    torch.autograd.graph.increment_version([tensor for item, _ in active for tensor in item.state.values()])
+    _run(pipeline, active)
 
 
 def _run(pipeline: Pipeline, active: Sequence[tuple[Item, torch.Tensor]]) -> None:

@@ -25,6 +25,7 @@ _FLUSH_SUBNORMALS = 0x8040  # MXCSR's FTZ and DAZ bits
 
 class Job(enum.IntEnum):
     NEXT_CHUNK = 0
+    CLAIM = enum.auto()  # how many chunks a thread takes at a time
     CHUNK_COUNT = enum.auto()
     ROW_COUNT = enum.auto()
     ROW_WORDS = enum.auto()
@@ -71,14 +72,15 @@ def _module(target: Target) -> Module:
 def _each_chunk(f: Function, backwards: bool = False) -> Iterator[tuple[Val, _Row, Val, Val]]:
     """Loop over the chunks that this thread gets: each one's index, row, first element and length."""
     with f.repeat() as proceed:
-        chunk = f.emit(I64, f"atomicrmw add {f.at(f.args[0], 'i64', Job.NEXT_CHUNK)}, i64 1 monotonic")
-        chunks = _field(f, I64, Job.CHUNK_COUNT)
-        proceed(f.binary("icmp slt", chunk, chunks))
-        if backwards:
-            chunk = f.binary("sub", f.binary("sub", chunks, 1), chunk)
-        row = _Row(f, f.cast("sext", f.load(I32, _field(f, PTR, Job.OWNERS), chunk), "i64"))
-        start = f.binary("mul", f.binary("sub", chunk, row.word(I64, table.FIRST_CHUNK)), CHUNK)
-        yield chunk, row, start, f.minimum(f.binary("sub", row.word(I64, table.SIZE), start), constant(I64, CHUNK))
+        claim, chunks = _field(f, I64, Job.CLAIM), _field(f, I64, Job.CHUNK_COUNT)
+        first = f.emit(I64, f"atomicrmw add {f.at(f.args[0], 'i64', Job.NEXT_CHUNK)}, {claim} monotonic")
+        proceed(f.binary("icmp slt", first, chunks))
+        with f.loop(first, f.minimum(f.binary("add", first, claim), chunks)) as turn:
+            chunk = f.binary("sub", f.binary("sub", chunks, 1), turn) if backwards else turn
+            row = _Row(f, f.cast("sext", f.load(I32, _field(f, PTR, Job.OWNERS), chunk), "i64"))
+            start = f.binary("mul", f.binary("sub", chunk, row.word(I64, table.FIRST_CHUNK)), CHUNK)
+            count = f.minimum(f.binary("sub", row.word(I64, table.SIZE), start), constant(I64, CHUNK))
+            yield chunk, row, start, count
 
 
 @contextmanager

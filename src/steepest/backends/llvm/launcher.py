@@ -32,9 +32,12 @@ class _Job:
         self.program = batch.program
         self.rows, self.owners = table.tabulate(batch.rows, emit.CHUNK)
         self.coefficients = np.empty((len(self.rows), len(batch.program.coefficients)))
-        self.parallel = len(self.owners) > 1 and bool(self.rows[:, table.SIZE].sum() > _WORTH_SHARING)
+        elements = int(self.rows[:, table.SIZE].sum())
+        self.parallel = len(self.owners) > 1 and elements > _WORTH_SHARING
         self.words = np.zeros(len(Job), dtype=np.int64)
         self.address = self.words.ctypes.data
+        # Threads that took tiny tensors one by one would spend their time fighting over the counter.
+        self.words[Job.CLAIM] = max(1, len(self.owners) * (_WORTH_SHARING // 2) // max(1, elements))
         self.words[Job.CHUNK_COUNT] = len(self.owners)
         self.words[Job.ROW_COUNT], self.words[Job.ROW_WORDS] = self.rows.shape
         self.words[Job.ROWS] = self.rows.ctypes.data
