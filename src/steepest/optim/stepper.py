@@ -53,7 +53,6 @@ class Stepper:
         self._read = itemgetter("differentiable", *[*fields.names(rule), *options.DEFAULTS])
         self._values: list[object] = []
         self._settings: list[Settings] = []
-        self._differentiable = False
         self._warned: set[str] = set()
         self._watch: Watch | None = None
         self._earlier: tuple[Plan, Watch] | None = None
@@ -98,17 +97,20 @@ class Stepper:
             plan, grads = self._prepare(groups, states, local_grads)
         return plan, Watch(plan, grads, groups, states), grads
 
+    @property
+    def _differentiable(self) -> bool:
+        return any(group.pipeline.differentiable for group in self._settings)
+
     def _read_groups(self, groups: list[Group], loss_scaled: bool) -> None:
         values = [loss_scaled, *chain.from_iterable(map(self._read, groups))]
         if same_objects(values, self._values):
             return
         old, new = self._settings, options.settings_of(self.rule, groups, loss_scaled)
-        differentiable = any(group["differentiable"] for group in groups)
         if self.plan and self._watch and _same_structures(old, new):
             self.plan.adopt(new)
         else:
             self._watch = None
-        self._settings, self._differentiable = new, differentiable
+        self._settings = new
         self._values = values if all(map(_is_fixed, values)) else []
 
     def _prepare(
