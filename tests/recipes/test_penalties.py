@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from steepest.recipes import gradient_penalty, r1_penalty
 
@@ -100,3 +101,40 @@ def test_a_weight_normed_critic_gets_the_true_gradient_of_its_penalty():
     real = torch.randn(4, 3, dtype=torch.float64)
     weights = [param for name, param in critic.named_parameters() if "weight" in name]
     assert torch.autograd.gradcheck(lambda *_: r1_penalty(critic, real), weights)
+
+
+class Doubled(torch.autograd.Function):
+    """It saves its tensor outside any torch function, and is the first to ask for one in the backward pass."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * ctx.saved_tensors[0] * grad
+
+
+BLOCKS = {
+    "attention": lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True),
+    "dropout": lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.3, batch_first=True),
+    "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
+}
+
+
+@both_penalties
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("depth", [1, 2], ids=["checkpoint", "nested"])
+def test_activation_checkpointing_changes_no_gradient(penalty, block, depth):
+    layer, (real, fake) = BLOCKS[block](), torch.randn(2, 5, 3, 4)
+
+    def critic(x, depth):
+        return checkpoint(critic, x, depth - 1, use_reentrant=False) if depth else Doubled.apply(layer(x))
+
+    def gradients(depth):
+        torch.manual_seed(0)
+        loss = critic(real, depth).mean() + penalty(lambda x: critic(x, depth), real, fake)
+        return torch.autograd.grad(loss, list(layer.parameters()))
+
+    torch.testing.assert_close(gradients(depth), gradients(0))

@@ -275,3 +275,33 @@ def test_gae_names_what_does_not_fit():
         gae(zeros, zeros, zeros[0], zeros, zeros)
     with pytest.raises(ValueError, match="gamma must be between 0 and 1"):
         gae(zeros, zeros, zeros, zeros, zeros, gamma=99)
+
+
+def policy_step(log_ratios, advantages, dtype=torch.float32, **options):
+    """One step of a policy whose weights are its log-probabilities. The move, at a rate of 0.1, and the statistics."""
+    policy, value = nn.ParameterList([torch.zeros(len(log_ratios), dtype=dtype)]), nn.Linear(1, 1)
+    ppo = PPOOptimizer(policy, value, lr=0.1, **options)
+    old_log_prob, advantages = -torch.tensor(log_ratios, dtype=dtype), torch.tensor(advantages, dtype=dtype)
+    values = value(torch.ones(len(log_ratios), 1)).to(dtype)
+    stats = ppo.step(policy[0] * 1, old_log_prob, advantages, values, torch.full_like(advantages, 1000))
+    assert all(tensor.isfinite().all() for tensor in [*weights(policy, value), *vars(stats).values()])
+    return policy[0].tolist(), stats
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("log_ratio", [12.0, 100.0, 1e4, math.inf])
+def test_a_clipped_sample_has_no_gradient_however_large_its_ratio(log_ratio, dtype):
+    moves, stats = policy_step([log_ratio, 0.0], [1.0, -1.0], dtype, normalize_advantages=False, max_grad_norm=None)
+    assert moves == [0, pytest.approx(-0.1, rel=0.01)]
+    assert stats.policy_loss.item() == pytest.approx(-(1.2 - 1) / 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_bad_action_with_a_huge_ratio_is_still_pushed_down(dtype):
+    moves, _ = policy_step([100.0, 100.0], [-1.0, 0.0], dtype, normalize_advantages=False)
+    assert moves == [pytest.approx(-0.1, rel=0.02), 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_constant_16_bit_advantages_move_no_policy(dtype):
+    assert policy_step([0.1, 0.0, -0.1], [3.0] * 3, dtype)[0] == [0, 0, 0]

@@ -40,5 +40,26 @@ class _Substitutions(TorchFunctionMode):
     They would take it in eval mode under `vmap`, where no tensor admits to requiring a gradient.
     """
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._known_hooks = [_saved_tensor_hooks()]
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (hooks := _saved_tensor_hooks()) not in self._known_hooks:
+            self._known_hooks.append(_recompute_exactly(*hooks))
         return _SUBSTITUTES.get(func, func)(*args, **kwargs or {})
+
+
+def _saved_tensor_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def _recompute_exactly(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> object:
+    """Replace the hooks that an activation checkpoint has just set, and that it will remove when its region ends.
+
+    It runs the region again when a saved tensor is unpacked, long after our block, and must then take the same paths.
+    """
+    hooks = pack, exact_gradients()(unpack)
+    torch._C._autograd._pop_saved_tensors_default_hooks()
+    torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+    return hooks

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import relu, softplus
 
+from steepest.engine.autocast import without_autocast
 from steepest.optim.classic import Adam
 from steepest.recipes._penalties import gradient_penalty, r1_penalty
 from steepest.recipes._spectral import normalize_spectra
@@ -146,11 +147,13 @@ class GANOptimizer:
         own = self.state_dict()
         if state_dict.keys() != own.keys():
             raise ValueError(f"a GANOptimizer's checkpoint has the keys {list(own)}, got {list(state_dict)}")
-        self.generator_optimizer.load_state_dict(state_dict["generator_optimizer"])
+        generator = self.generator_optimizer
+        before = {"state": generator.state, "param_groups": generator.param_groups, "defaults": {**generator.defaults}}
+        generator.load_state_dict(state_dict["generator_optimizer"])
         try:
             self.discriminator_optimizer.load_state_dict(state_dict["discriminator_optimizer"])
         except Exception:
-            self.generator_optimizer.load_state_dict(own["generator_optimizer"])
+            generator.__setstate__(before)
             raise
         self._waited = state_dict["waited"]
 
@@ -159,6 +162,7 @@ def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
     """One step on `loss`. The other network's gradients are never computed, and none is left behind."""
     params = [param for group in optimizer.param_groups for param in group["params"] if param.requires_grad]
     optimizer.zero_grad()
-    loss.backward(inputs=params)
+    with without_autocast(loss.device):
+        loss.backward(inputs=params)
     optimizer.step()
     optimizer.zero_grad()

@@ -15,6 +15,7 @@ from torch.func import functional_call
 from torch.utils._pytree import tree_leaves, tree_map
 
 from steepest import functional
+from steepest.engine.autocast import without_autocast
 from steepest.recipes._exact import exact_gradients
 from steepest.rules import Rule
 
@@ -67,7 +68,9 @@ class InnerLoop:
         state = None if self.rule is None else torch.vmap(functools.partial(functional.init, self.rule))(params)
         for _ in range(steps):
             losses, buffers = self.losses(Copies(params, buffers), support)
-            found = torch.autograd.grad(losses.sum(), [*params.values()], create_graph=second_order, allow_unused=True)
+            with without_autocast(losses.device):
+                inputs = list(params.values())
+                found = torch.autograd.grad(losses.sum(), inputs, create_graph=second_order, allow_unused=True)
             grads = {name: grad for name, grad in zip(params, found, strict=True) if grad is not None}
             with torch.set_grad_enabled(second_order):
                 stepped, state = self._update(params, grads, state)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+from steepest.engine.autocast import without_autocast
 from steepest.optim.classic import Adam
 from steepest.recipes._inner_loop import Batch, Copies, InnerLoop, one_task, random_state
 from steepest.rules import Rule
@@ -100,7 +101,8 @@ class MetaOptimizer:
             for name, param in self._inner.start().items():
                 param.backward((param - fitted.params[name]).detach().mean(0))
         else:
-            loss.backward()
+            with without_autocast(loss.device):
+                loss.backward()
         return loss.detach()
 
     @torch.inference_mode(False)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from steepest.engine.autocast import without_autocast
 from steepest.recipes._exact import exact_gradients
 
 
@@ -37,5 +38,6 @@ def _input_gradients(discriminator: Callable[..., Tensor], samples: Tensor, cond
     samples = samples.detach().requires_grad_()
     with exact_gradients():
         scores = discriminator(samples, *condition)
-    (grad,) = torch.autograd.grad(scores.sum(), samples, create_graph=True)
+    with without_autocast(samples.device):
+        (grad,) = torch.autograd.grad(scores.sum(), samples, create_graph=True)
     return grad.reshape(len(samples), -1).to(torch.promote_types(grad.dtype, torch.float32))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from steepest.engine.autocast import without_autocast
 from steepest.optim.classic import Adam
 
 _SETTINGS = ("clip_range", "entropy_coef", "value_coef", "normalize_advantages", "target_kl")
@@ -140,14 +141,14 @@ class PPOOptimizer:
         if self.entropy_coef:
             _check_attached("entropy", entropy, self._policy_params)
 
-        advantages = advantages.detach()
+        advantages = _widened(advantages.detach())
         if self.normalize_advantages and advantages.numel() > 1:
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-        log_ratio = log_prob - old_log_prob.detach()
+        log_ratio = _log_ratio(log_prob, old_log_prob.detach())
         ratio = log_ratio.exp()
         clipped = ratio.clamp(1 - self.clip_range, 1 + self.clip_range)
         loss = -torch.minimum(advantages * ratio, advantages * clipped).mean()
-        entropy = entropy.mean()
+        entropy = _widened(entropy).mean()
 
         with torch.no_grad():
             approx_kl = (ratio - 1 - log_ratio).mean()
@@ -160,12 +161,13 @@ class PPOOptimizer:
     def _value_objective(self, values: Tensor, returns: Tensor) -> tuple[Tensor, ValueStats]:
         values, returns = _aligned(values=values, returns=returns)
         _check_attached("values", values, self._value_params)
-        loss = (values - returns.detach()).square().mean()
+        loss = (_widened(values) - returns.detach()).square().mean()
         return self.value_coef * loss, ValueStats(loss.detach())
 
     def _descend(self, loss: Tensor, only: Iterable[Tensor] | None = None) -> None:
         self._clear_grads()
-        loss.backward(inputs=None if only is None else [param for param in only if param.requires_grad])
+        with without_autocast(loss.device):
+            loss.backward(inputs=None if only is None else [param for param in only if param.requires_grad])
         self.optimizer.step()
         self._clear_grads()
 
@@ -207,6 +209,22 @@ def gae(
     for time in reversed(range(len(advantages) - 1)):
         advantages[time] += gamma * lam * advantages[time + 1].masked_fill(ended[time], 0)
     return advantages, advantages + values
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """float16 holds neither the epsilon of the normalisation nor the square of an error above 256."""
+    return tensor.float() if tensor.itemsize < 4 else tensor
+
+
+def _log_ratio(log_prob: Tensor, old_log_prob: Tensor) -> Tensor:
+    """Capped where the ratio's square would overflow: even a clipped sample's gradient would be 0 times inf.
+
+    A capped sample keeps its gradient, so that the policy is still pulled back from a bad action.
+    """
+    cap = math.log(torch.finfo(log_prob.dtype).max) / 2
+    log_prob = _widened(log_prob)
+    log_ratio = log_prob - old_log_prob
+    return torch.where(log_ratio > cap, log_prob - log_prob.detach() + cap, log_ratio)
 
 
 def _groups(policy: nn.Module, value: nn.Module, value_lr: float | None) -> list[dict[str, Any]]:
