@@ -20,7 +20,7 @@ import steepest
 
 def parse_arguments(argv):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("train", type=Path, help="a comma-separated UTF-8 file with a header")
+    parser.add_argument("train", type=Path, help="a UTF-8 file with a header, separated by commas, semicolons or tabs")
     parser.add_argument("--test", type=Path, help="another such file (default: hold out a tenth of the first)")
     parser.add_argument("--text-column", default="text")
     parser.add_argument("--label-column", default="label")
@@ -40,25 +40,36 @@ def parse_arguments(argv):
     return args
 
 
+def find_column(path, header, column):
+    """The index of the column of that name, or else of the only one that differs from it in letter case."""
+    if column in header:
+        return header.index(column)
+    matches = [index for index, name in enumerate(header) if name.casefold() == column.casefold()]
+    if len(matches) != 1:
+        raise SystemExit(f"{path} has no column {column!r}; found {header}. See --text-column and --label-column")
+    return matches[0]
+
+
 def read_examples(path, text_column, label_column):
     """The file's (text, label) pairs."""
     try:
         with open(path, encoding="utf-8-sig") as file:
-            reader = csv.reader(file, strict=True)
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+            lines = list(file)
+        # The header alone shows the separator: the texts are full of punctuation.
+        first = next((line for line in lines if any(map(str.isalnum, line))), "")
+        reader = csv.reader(lines, delimiter=csv.Sniffer().sniff(first, ",;\t|").delimiter, strict=True)
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
     except (OSError, UnicodeError, csv.Error) as error:
-        raise SystemExit(f"cannot read {path} as comma-separated UTF-8: {error}") from None
+        raise SystemExit(f"cannot read {path} as a UTF-8 table whose first row names the columns: {error}") from None
     if len(rows) < 2:
         raise SystemExit(f"{path} needs a header and at least one row")
     (_, header), *rows = rows
-    for column in (text_column, label_column):
-        if column not in header:
-            raise SystemExit(f"{path} has no column {column!r}; found {header}. See --text-column and --label-column")
+    text_index, label_index = (find_column(path, header, column) for column in (text_column, label_column))
     examples = []
     for line, row in rows:
         if len(row) != len(header):
             raise SystemExit(f"{path}, line {line}: {len(row)} fields, but the header has {len(header)}")
-        text, label = row[header.index(text_column)], row[header.index(label_column)]
+        text, label = row[text_index], row[label_index]
         if not (text and label):
             raise SystemExit(f"{path}, line {line}: {label_column if text else text_column!r} is empty")
         examples.append((text, label))

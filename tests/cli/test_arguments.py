@@ -38,6 +38,12 @@ def test_a_bad_file_gets_one_line_with_its_name_and_the_cause(content, cause, tm
     assert cause in line
 
 
+def test_a_million_distinct_characters_are_refused_in_one_line(tmp_path, capsys):
+    path = tmp_path / "book.txt"
+    path.write_text("".join(map(chr, range(0x10000, 0x10000 + 1_000_000))), encoding="utf-8")
+    assert "has 1,000,000 distinct characters: the limit is 65,536" in refusal(capsys, "demo", "--text", str(path))
+
+
 def test_a_directory_is_not_a_text(tmp_path, capsys):
     assert "cannot read" in refusal(capsys, "demo", "--text", str(tmp_path))
 

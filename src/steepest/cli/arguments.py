@@ -29,7 +29,8 @@ def _parser() -> argparse.ArgumentParser:
         "--text",
         type=Path,
         metavar="FILE",
-        help=f"UTF-8 text of {text.MIN_CHARACTERS:,} to {text.MAX_CHARACTERS:,} characters (default: Python's manual)",
+        help=f"UTF-8 text of {text.MIN_CHARACTERS:,} to {text.MAX_CHARACTERS:,} characters, "
+        f"at most {text.MAX_DISTINCT:,} of them distinct (default: Python's manual)",
     )
     train.add_argument(
         "--steps", type=_count, default=demo.STEPS, metavar="N", help="steps with each optimizer (default: %(default)s)"

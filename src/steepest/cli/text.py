@@ -11,6 +11,7 @@ import torch
 from steepest.cli.errors import InputError
 
 MIN_CHARACTERS, MAX_CHARACTERS = 1_000, 20_000_000
+MAX_DISTINCT = 65_536  # each is a row of the model's embedding and of its output layer
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 """Windows of tokens, and the token that follows each."""
@@ -36,6 +37,8 @@ def read(path: Path) -> str:
         raise InputError(f"{name} is empty")
     if len(text) < MIN_CHARACTERS:
         raise InputError(f"{name} is too short: {len(text):,} characters, and training needs {MIN_CHARACTERS:,}")
+    if (distinct := len(set(text))) > MAX_DISTINCT:
+        raise InputError(f"{name} has {distinct:,} distinct characters: the limit is {MAX_DISTINCT:,}")
     return text
 
 
