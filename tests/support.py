@@ -80,6 +80,8 @@ MODERN = [Case(name, {"lr": 0.1} | rows[-1]) for name, rows in _MODERN.items()]
 """Each of those once."""
 ELEMENTWISE = OPTIMIZERS + [case for case in MODERN if case.name in _MODERN_ELEMENTWISE]
 """Every optimizer whose step is one kernel."""
+EVERY = OPTIMIZERS + MODERN
+"""Every optimizer once."""
 MATRICES = ((6, 6), (4, 2, 2), (6, 6))
 """Shapes for any optimizer: Muon takes no vector, and SOAP's first basis is unique only for a square gradient."""
 
@@ -111,3 +113,7 @@ def program_of(case, dtype=torch.float32, **options):
     train(optimizer, range(1))
     (item,), (settings,) = optimizer._stepper.plan.items, optimizer._stepper.plan.settings
     return program_for(settings.structure, item.param, item.param, item.state)
+
+
+def params_of(optimizer):
+    return [param for group in optimizer.param_groups for param in group["params"]]

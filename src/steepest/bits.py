@@ -5,7 +5,7 @@ Integers wrap around, and take `+ - * & | ^ <<` as operators. As tensors they ar
 
 import torch
 
-from steepest.graph import BLOCK, Node, Value, apply
+from steepest.graph import BLOCK, Node, Value, apply, sample
 
 
 def word(value: int) -> int:
@@ -41,6 +41,14 @@ def shift_right(x: Value, count: int) -> Value:
 def choose(condition: Value, a: Value, b: Value) -> Value:
     """`ops.where` for integers."""
     return apply("where", condition, a, b) if isinstance(condition, Node) else torch.where(condition, a, b)
+
+
+def samples(grad: Value, count: int) -> list[Value]:
+    """So many elements of the gradient, evenly spread."""
+    if isinstance(grad, Node):
+        return [sample(part, count) for part in range(count)]
+    flat = grad.reshape(-1) if grad.numel() else grad.new_zeros(1)
+    return [flat[(2 * part + 1) * len(flat) // (2 * count)] for part in range(count)]
 
 
 def block_max(x: Value) -> Value:

@@ -172,12 +172,18 @@ class Column(NamedTuple):
 
 
 def load(column: Column) -> Node:
-    return Node("load", (), Kind.FLOAT if column.dtype.is_floating_point else Kind.BITS, column.level, column)
+    is_number = column.dtype.is_floating_point or column.level is Level.TENSOR  # a count may be an integer
+    return Node("load", (), Kind.FLOAT if is_number else Kind.BITS, column.level, column)
 
 
 def index() -> Node:
     """The low 32 bits of an element's offset in its tensor."""
     return Node("index", (), Kind.BITS, Level.ELEMENT)
+
+
+def sample(part: int, parts: int) -> Node:
+    """The middle element of one of so many equal parts of the first column, or 0 if that is empty."""
+    return Node("sample", (), Kind.FLOAT, Level.TENSOR, (2 * part + 1, 2 * parts))
 
 
 def place() -> Node:

@@ -41,12 +41,26 @@ def param_groups(model: nn.Module, lr: float, weight_decay: float, layer_decay: 
     ]
 
 
+def final_shape(module: nn.Module, name: str, param: nn.Parameter) -> tuple[int, ...]:
+    """The parameter's shape. For a lazy one, a stand-in that tells a matrix from a vector."""
+    if not nn.parameter.is_lazy(param):
+        return param.shape
+    if isinstance(module, _WEIGHT_LAYERS) and name == "weight":
+        return (2, 2)
+    if name == "bias" or isinstance(module, nn.modules.batchnorm._NormBase):
+        return (2,)
+    raise ValueError(
+        f"{type(module).__name__}.{name} is lazy, and has no shape yet to choose its group by: run a forward pass first"
+    )
+
+
 def _biases_and_norms(module: nn.Module) -> Iterator[nn.Parameter]:
     is_norm = isinstance(module, (nn.LayerNorm, nn.RMSNorm))  # their weights may have any shape
     for name, param in module.named_parameters(recurse=False):
         # A scale of shape (1, 1, width) is a vector, but the weight of a layer with one output is a matrix.
-        is_vector = sum(size > 1 for size in param.shape) <= 1 and not isinstance(module, _WEIGHT_LAYERS)
-        if is_norm or is_vector or param.ndim <= 1 or name == "bias":
+        shape = final_shape(module, name, param)
+        is_vector = sum(size > 1 for size in shape) <= 1 and not isinstance(module, _WEIGHT_LAYERS)
+        if is_norm or is_vector or len(shape) <= 1 or name == "bias":
             yield param
 
 

@@ -234,3 +234,62 @@ def test_a_backward_pass_inside_ema_weights_is_refused():
     loop(model, optimizer, [0])
     with optimizer.ema_weights(), pytest.raises(RuntimeError, match="inside ema_weights"):
         model(1).backward()
+
+
+def thaw(optimizer, weight):
+    weight.requires_grad_()
+
+
+def add(optimizer, weight):
+    optimizer.add_param_group({"params": [weight.requires_grad_()]})
+
+
+def insert_in_front(optimizer, weight):
+    optimizer.param_groups.insert(0, optimizer.param_groups[0] | {"params": [weight.requires_grad_()]})
+
+
+@pytest.mark.parametrize("accumulation_steps", [1, 2])
+@pytest.mark.parametrize("join", [thaw, add, insert_in_front])
+def test_a_parameter_that_joins_later_needs_no_zero_grad(backend, join, accumulation_steps):
+    first, late = torch.zeros(1, device=backend.device, requires_grad=True), torch.zeros(1, device=backend.device)
+    optimizer = steepest.SGD([first, late] if join is thaw else [first], lr=1, backend=backend.name)
+    steepest.step_in_backward(optimizer, accumulation_steps)
+    join(optimizer, late)
+    optimizer.param_groups[-1]["lr"] = 2 if join is insert_in_front else 1
+    for step in range(4):
+        for _ in range(accumulation_steps):
+            ((first + late) / accumulation_steps).backward()
+        assert (late.grad is None) == (step > 0 or join is insert_in_front)  # it is hooked as soon as it is seen
+        optimizer.step()
+    assert (first.item(), late.item()) == (-8 if join is insert_in_front else -4, -4)
+
+
+def test_a_parameter_that_has_left_the_optimizer_is_not_stepped():
+    kept, dropped = (torch.zeros(1, requires_grad=True) for _ in range(2))
+    optimizer = steepest.SGD([{"params": [dropped]}, {"params": [kept], "lr": 2}], lr=1)
+    steepest.step_in_backward(optimizer)
+    del optimizer.param_groups[0]
+    (kept + dropped).backward()
+    optimizer.step()
+    assert (kept.item(), dropped.item(), dropped.grad.item()) == (-2, 0, 1)
+
+
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_backward_may_be_called_inside_torch_compile(backend, whole_step):
+    ours, plain = twins(lambda model: steepest.AdamW(model, backend=backend.name), nn.Linear(3, 3).to(backend.device))
+    inputs = torch.randn(4, 3, device=backend.device)
+
+    def iteration(model, optimizer):
+        model(inputs).square().mean().backward()
+        if whole_step:
+            optimizer.step()
+
+    torch.compiler.reset()
+    steepest.step_in_backward(ours[1])
+    for run, (model, optimizer) in ((torch.compile(iteration, backend="aot_eager"), ours), (iteration, plain)):
+        for _ in range(3):
+            run(model, optimizer)
+            if not whole_step:
+                optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(snapshot(ours[1]), snapshot(plain[1]))

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import steepest
-from tests.support import MODERN, OPTIMIZERS, make_params, set_grads, train
+from tests.support import MATRICES, MODERN, OPTIMIZERS, make_params, set_grads, train
 
 EXACT = {"rtol": 0, "atol": 0}
 
@@ -249,3 +249,76 @@ def test_a_module_means_its_named_parameters(wrap):
 def test_an_unknown_option_is_an_error_that_suggests_the_nearest(case):
     with pytest.raises(TypeError, match=f"{case.name} .*'max_norm'.*did you mean 'max_grad_norm'"):
         case.ours(make_params(), max_norm=1.0)
+
+
+@pytest.mark.parametrize("stepped", [False, True])
+def test_explain_counts_frozen_parameters_apart(backend, stepped):
+    model = torch.nn.Sequential(torch.nn.Linear(100, 100).requires_grad_(False), torch.nn.Linear(100, 1))
+    optimizer = steepest.Adam(model.to(backend.device), backend=backend.name)
+    if stepped:
+        model(torch.ones(100, device=backend.device)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    text = optimizer.explain()
+    assert f"{backend.name}: 2 tensors, 101 parameters" in text
+    assert "frozen: 2 tensors, 10,100 parameters" in text
+    assert f"{(8 + 16 / 101) * stepped:.2f} a parameter" in text
+
+
+def test_explain_follows_a_parameter_that_is_frozen_or_thawed_later():
+    model = torch.nn.Linear(4, 2)
+    optimizer = steepest.SGD(model)
+    train(optimizer, [0])
+    optimizer.zero_grad()
+    model.weight.requires_grad_(False)
+    assert "frozen: 1 tensors, 8 parameters" in optimizer.explain()
+    model.weight.requires_grad_(True)
+    assert "frozen" not in optimizer.explain()
+
+
+@pytest.mark.parametrize("case", OPTIMIZERS + MODERN, ids=str)
+def test_an_optimizer_without_groups_does_nothing_until_it_gets_one(case):
+    params, expected = make_params(shapes=MATRICES), make_params(shapes=MATRICES)
+    optimizer = case.ours(make_params(shapes=MATRICES), max_grad_norm=1.0)
+    train(optimizer, [0])
+    optimizer.param_groups = []
+    optimizer.state.clear()
+    optimizer.step()
+    optimizer.set_lr(0.5)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert (optimizer.lr, optimizer.grad_norm().item(), optimizer.last_step.skipped.item()) == (0, 0, False)
+    assert "0 bytes" in optimizer.explain()
+    optimizer.add_param_group({"params": params})
+    train(optimizer, range(2))
+    train(case.ours(expected, max_grad_norm=1.0), range(2))
+    assert_close(params, expected, **EXACT)
+
+
+FIRST_USES = {
+    "step": lambda optimizer: None,
+    "explain": lambda optimizer: optimizer.explain(),
+    "set_lr": lambda optimizer: optimizer.set_lr(0.1),
+    "checkpoint": lambda optimizer: optimizer.load_state_dict(optimizer.state_dict()),
+}
+
+
+@pytest.mark.parametrize("first_use", FIRST_USES)
+@pytest.mark.parametrize("case", OPTIMIZERS, ids=str)
+def test_torchs_groups_may_be_assigned_and_our_options_still_hold(case, first_use):
+    params, expected = make_params(), make_params()
+    optimizer, theirs = case.ours(make_params(), lr=7.0, max_grad_norm=1.0), case.torchs(expected)
+    optimizer.param_groups = case.torchs(params).param_groups
+    FIRST_USES[first_use](optimizer)
+    for step in range(3):
+        train(optimizer, [step])
+        set_grads(expected, step)
+        torch.nn.utils.clip_grad_norm_(expected, 1.0)
+        theirs.step()
+    assert_close(params, expected)
+
+
+def test_an_appended_group_is_checked_like_an_added_one():
+    optimizer = steepest.SGD(make_params())
+    optimizer.param_groups.append({"params": make_params(), "lr": -1.0})
+    with pytest.raises(ValueError, match=r"lr .*-1"):
+        optimizer.step()

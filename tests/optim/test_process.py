@@ -1,7 +1,6 @@
 """The optimizer in its process: threads, forks, a bare machine, Ctrl-C, schedulers, closures and hooks."""
 
 import concurrent.futures
-import contextlib
 import ctypes
 import itertools
 import multiprocessing
@@ -10,7 +9,6 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,6 +19,7 @@ from torch.testing import assert_close
 
 import steepest
 from steepest.backends.llvm import emit, team
+from tests.interrupting import interrupted
 from tests.support import make_params, set_grads, train
 
 TIMEOUT = 120
@@ -164,24 +163,6 @@ def test_a_step_needs_no_compiler_no_home_and_writes_no_file(tmp_path):
     )
     assert result.stdout == "[0.75, 0.75, 0.75]\n", result.stderr
     assert not list(tmp_path.iterdir())
-
-
-def interrupted(work, line):
-    """Raise Ctrl-C's exception before the library's `line`-th line. False if `work` ends first."""
-    lines, library, before = itertools.count(), str(Path(steepest.__file__).parent), sys.gettrace()
-
-    def trace(frame, event, _):
-        if event == "line" and next(lines) == line:
-            raise KeyboardInterrupt
-        return trace if frame.f_code.co_filename.startswith(library) else None
-
-    sys.settrace(trace)
-    try:
-        with torch.enable_grad(), contextlib.suppress(KeyboardInterrupt):
-            work()
-    finally:
-        sys.settrace(before)
-    return next(lines) > line
 
 
 @pytest.mark.usefixtures("_no_openmp")

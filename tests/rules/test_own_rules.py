@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from steepest import Optimizer, Rule, Slot, functional, ops
+from steepest import Optimizer, Rule, Slot, functional, ops, rules
 from tests.support import make_params, set_grads, train
 
 
@@ -142,3 +142,43 @@ def test_a_faulty_rule_fails_alike_when_it_is_differentiated(fault):
     rule, params = Faulty(body), make_params()
     with pytest.raises(TypeError, match=re.escape(advice)):
         functional.update(rule, params, params, functional.init(rule, params), differentiable=True)
+
+
+@dataclass(frozen=True)
+class Delegating(Rule):
+    inner: Rule
+
+    def slots(self):
+        return self.inner.slots()
+
+    def update(self, param, grad, state, step):
+        return self.inner.update(param, grad, state, step)
+
+
+@pytest.mark.parametrize("name", ["SOAP", "LAMB", "Muon", "Adafactor"])
+def test_delegating_to_a_rule_over_whole_tensors_is_refused_by_name(backend, name):
+    rule, params = Delegating(getattr(rules, name)()), make_params(backend.device)
+    with pytest.raises(TypeError, match=f"{name}.update cannot be called by another rule"):
+        train(Optimizer(params, rule, backend=backend.name), range(1))
+    with pytest.raises(TypeError, match=f"{name}.update cannot be called by another rule"):
+        functional.update(rule, params, params, functional.init(rule, params), differentiable=True)
+    assert_close(params, make_params(backend.device), rtol=0, atol=0)
+
+
+@dataclass(frozen=True)
+class HalfLAMB(rules.LAMB):
+    def update(self, param, grad, state, step):
+        new, slots = super().update(param, grad, dict(state), step)
+        return (param + new) / 2, slots
+
+
+@pytest.mark.parametrize(
+    ("rule", "twin"),
+    [(Delegating(rules.AdamW(lr=0.1)), rules.AdamW(lr=0.1)), (HalfLAMB(lr=0.2), rules.LAMB(lr=0.1))],
+    ids=["delegating", "subclassing"],
+)
+def test_a_rule_may_call_an_elementwise_rule_or_its_own_base_class(backend, rule, twin):
+    params, expected = make_params(backend.device), make_params(backend.device)
+    train(Optimizer(params, rule, backend=backend.name), range(3))
+    train(Optimizer(expected, twin, backend=backend.name), range(3))
+    assert_close(params, expected)

@@ -66,7 +66,7 @@ def _stored(value: Value, old: torch.Tensor) -> torch.Tensor:
 def evaluate(formula: Formula, elements: Tensors, scalars: Tensors, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     """The new tensors, each in the dtype of the one that it replaces. `dtype` is that of the arithmetic."""
     inputs = {name: _loaded(tensor, dtype) for name, tensor in elements.items()}
-    inputs.update({name: tensor.to(widest_float(tensor.device)) for name, tensor in scalars.items()})
+    inputs.update({name: tensor.reshape(()).to(widest_float(tensor.device)) for name, tensor in scalars.items()})
     new, skip = formula(inputs)
     results = {}
     for name, value in new.items():

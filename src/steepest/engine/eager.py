@@ -20,6 +20,7 @@ from steepest.engine.pipeline import (
 )
 from steepest.engine.routing import Item
 from steepest.graph import Level, Value, widest_float
+from steepest.interrupts import on_interrupt
 
 
 def _on(device: torch.device, value: Value) -> Value:
@@ -93,8 +94,5 @@ def _step_rows(
             else:
                 elements[name].index_put_(rows, value)
 
-    try:
+    with on_interrupt(scatter):  # writing twice is harmless; stopping half way is not
         scatter()
-    except KeyboardInterrupt:  # writing twice is harmless; stopping half way is not
-        scatter()
-        raise

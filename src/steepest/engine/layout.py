@@ -30,8 +30,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def is_backed(tensor: torch.Tensor) -> bool:
-    """Whether a dense tensor's storage is all there. Sharding and offloading free it under a live tensor."""
-    end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+    """Whether a plain tensor's storage is all there. Sharding and offloading free it under a live tensor."""
+    end = tensor.storage_offset() * tensor.itemsize + _extent(tensor)
     return bool(tensor.nbytes == 0 or end <= tensor.untyped_storage().nbytes())
 
 

@@ -12,8 +12,8 @@ import torch
 from steepest import graph, ops
 from steepest.engine import fields, storage
 from steepest.graph import Column, Kind, Level, Node, Program, TraceError, Value
-from steepest.rules import Rule, _checks
-from steepest.rules._staged import StagedRule
+from steepest.rules import Rule, Slot, _checks
+from steepest.rules._staged import STAGES_RAN, StagedRule
 from steepest.rules._terms import is_zero
 
 PARAM, GRAD = "<param>", "<grad>"  # beside the keys of the state, which no slot can then collide with
@@ -22,6 +22,9 @@ CODES, SCALES = "_codes", "_scales"  # the two keys of a slot in 8 bits end so
 PREPARED, GIVEN = "prepared:", "given:"  # before the names of what a staged rule's passes write and read
 FACTOR = GIVEN + "factor"
 ROUNDINGS = ("stochastic", "nearest", "compensated")
+UNSTARTED = -0.0
+"""The count of state that was made for a step that may be skipped. Only the device learns whether it was, so the
+sign tells the next step, also after a resume, to take the slots' first values from the fields as they are then."""
 
 
 class Signals(NamedTuple):
@@ -91,6 +94,7 @@ class SlotForm:
     name: str
     scalar: bool
     holds: str
+    narrowest: torch.dtype
 
 
 class Site(NamedTuple):
@@ -112,6 +116,7 @@ class Pipeline:
     state_dtype: torch.dtype | None
     rounding: str
     differentiable: bool  # then 16-bit values are rounded to nearest, which lets a gradient through
+    first_values: tuple[tuple[str, Value], ...] = ()  # the slots that declare a number to start from
 
     @staticmethod
     def of(
@@ -121,12 +126,15 @@ class Pipeline:
         state_dtype: torch.dtype | None = None,
         rounding: str = "stochastic",
         differentiable: bool = False,
+        skippable: bool = False,
     ) -> "Pipeline":
-        slots = tuple([SlotForm(name, slot.scalar, slot.holds) for name, slot in rule.slots().items()])
+        declared = rule.slots().items()
+        slots = tuple([SlotForm(name, slot.scalar, slot.holds, slot._narrowest) for name, slot in declared])
         for slot in slots:
             if slot.name in (STEP, EMA, EMA_STARTED, RESIDUAL) or slot.name.endswith((CODES, SCALES)):
                 raise TraceError(f"{type(rule).__name__} names a slot {slot.name!r}, which is reserved: rename it")
-        return Pipeline(rule, slots, gate, ema_decay, state_dtype, rounding, bool(differentiable))
+        first_values = [(name, slot.init) for name, slot in declared if skippable and _declares_number(slot)]
+        return Pipeline(rule, slots, gate, ema_decay, state_dtype, rounding, bool(differentiable), tuple(first_values))
 
     @property
     def shaped(self) -> tuple[str, ...]:
@@ -152,15 +160,22 @@ class Pipeline:
         if verdict.factor is not None:  # in two parts where it would be subnormal in float32
             shift = ops.where(verdict.factor < 2.0**-100, 2.0**-64, 1.0)
             grad = grad * shift * (verdict.factor / shift)
-        state: Mapping[str, Value] = {slot.name: decoded(slot, old) for slot in self.slots}
+        # An infinite second moment would also be the scale of its whole 8-bit block.
+        coded_squares = any(slot.holds == "squared" and slot.name not in old for slot in self.slots)
+        if coded_squares or self.rule._needs_finite_squares():
+            grad = _capped(grad, arithmetic_dtype(site.dtypes[PARAM]))
+        state: dict[str, Value] = {slot.name: decoded(slot, old) for slot in self.slots}
+        for name, value in self.first_values:
+            state[name] = ops.where(1 / old[STEP] < 0, value, state[name])  # only for the count UNSTARTED
         if isinstance(self.rule, StagedRule):
             if PREPARED + self.rule._PREPARES[0] in old:
                 prepared = self.rule._prepare(param, grad, state, step)
                 unchanged = {STEP: old[STEP]}  # a back end expects every program to store a count
                 return {PREPARED + name: value for name, value in prepared.items()} | unchanged, verdict.skipped
-            state = {**state, **{key[len(GIVEN) :]: old[key] for key in old if key.startswith(GIVEN)}}
+            given = {key[len(GIVEN) :]: old[key] for key in old if key.startswith(GIVEN)}
+            state = {**state, **given, STAGES_RAN: True}
         before = param
-        param, state = self._checked(self.rule.update(param, grad, state, step))
+        param, slots = self._checked(self.rule.update(param, grad, state, step))
 
         new = {STEP: step}
         if self.ema_decay is not None:
@@ -169,7 +184,7 @@ class Pipeline:
             started = old[EMA_STARTED] > 0
             new[EMA] = ops.lerp(ops.where(started, old[EMA], before), param, 1 - self.ema_decay)
             new[EMA_STARTED] = ops.where(started | (getattr(self.rule, "lr", 1) != 0), 1, 0)
-        noise = storage.Noise(site.place, step, site.index)
+        noise = storage.Noise(site.place, step, site.index, old[GRAD])
 
         def rounded(key: str, value: Value) -> Value:
             if site.dtypes[key].itemsize > 2 or self.differentiable:
@@ -178,9 +193,9 @@ class Pipeline:
 
         for slot in self.slots:
             if slot.name in old:
-                new[slot.name] = rounded(slot.name, state[slot.name])
+                new[slot.name] = rounded(slot.name, slots[slot.name])
             else:
-                encoded = storage.CODES[slot.holds].encode(_for_each(state[slot.name], old[PARAM]), noise)
+                encoded = storage.CODES[slot.holds].encode(_for_each(slots[slot.name], old[PARAM]), noise)
                 new[slot.name + CODES], new[slot.name + SCALES] = encoded
         if RESIDUAL in old:
             new[PARAM], new[RESIDUAL] = storage.split_weight(_for_each(param, old[PARAM]), site.dtypes[PARAM])
@@ -201,6 +216,20 @@ class Pipeline:
             f"{type(self.rule).__name__}.update returned {found}. It must give the new parameter and "
             f"every slot that slots() declares: write `return new_param, {{{wanted}}}`"
         )
+
+
+def _declares_number(slot: Slot) -> bool:
+    """By identity, because a field that is 0 now may not be 0 at the next step."""
+    if isinstance(slot.init, torch.Tensor):
+        return slot.init.numel() == 1
+    return slot.init is not Slot.init and not callable(slot.init)
+
+
+def _capped(grad: Value, dtype: torch.dtype) -> Value:
+    """`grad`, small enough that 2**31 of its squares have a finite sum. An inf becomes NaN, so it is not hidden."""
+    cap = torch.finfo(dtype).max ** 0.375
+    below = ops.where(grad > cap, cap, grad)
+    return ops.where(below < -cap, -cap, below) + 0 * grad
 
 
 def decoded(slot: SlotForm, stored: Mapping[str, Value]) -> Value:

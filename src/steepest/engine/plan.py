@@ -45,8 +45,6 @@ class _Fused:
             map(_address, grads[: len(self.indices)] if self._in_order else map(grads.__getitem__, self.indices))
         )
         if addresses != self.addresses:
-            if self.addresses and not all(addresses) and addresses.count(0) != self.addresses.count(0):
-                raise RuntimeError("the memory of a gradient has been freed")
             self.launcher.set_addresses(addresses)
             self.addresses = addresses
 
@@ -127,6 +125,7 @@ class Plan:
         if self._staged and "cuda" in self._devices and torch.cuda.is_current_stream_capturing():
             name = type(self.settings[0].pipeline.rule).__name__
             raise RuntimeError(f"the step of {name} makes new tables each time, and cannot be captured in a CUDA graph")
+        torch.clear_autocast_cache()  # its casts of the weights would outlive the step
         for part in self._fused:
             part.point_at(grads)
             if self.gate.needs_norm:

@@ -101,11 +101,13 @@ def route(item: Item, grad: torch.Tensor, backend: str) -> Route:
     """The back end for one item, taken by itself."""
     param = item.param
     check_backend(backend, param.device)
+    tensors = (param, grad, *item.state.values())
+    if not all(layout.is_backed(tensor) for tensor in tensors if layout.is_plain(tensor)):
+        raise RuntimeError(f"the memory of {item.name}, its gradient or its state has been freed")
     if backend == "torch":
         return Route("torch", "backend='torch' was asked for")
     if grad.is_sparse:
         return Route("torch", "the gradient is sparse")
-    tensors = (param, grad, *item.state.values())
     if not all(map(layout.is_plain, tensors)):
         return Route("torch", "a tensor is not plain memory (a subclass, meta or lazily conjugated)", param.is_meta)
     if not layout.is_dense(param):
@@ -116,8 +118,6 @@ def route(item: Item, grad: torch.Tensor, backend: str) -> Route:
         return Route("torch", "the gradient or state has other strides than the parameter", expected=False)
     if backend != "triton" and (problem := _device_problem(param.device, (param.dtype, grad.dtype))):
         return Route("torch", problem, expected=False)
-    if not all(map(layout.is_backed, tensors)):
-        raise RuntimeError(f"the memory of {item.name}, its gradient or its state has been freed")
     return Route("llvm" if param.is_cpu and backend != "triton" else "triton")
 
 

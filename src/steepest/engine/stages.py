@@ -1,21 +1,20 @@
 """The step of a rule that needs whole tensors: a pass that prepares, tensor operations, and a pass that stores."""
 
-import contextlib
 import itertools
 import math
-import signal
-import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
 
 from steepest.backends import torch as torch_backend
 from steepest.engine import eager, layout
+from steepest.engine.autocast import without_autocast
 from steepest.engine.pipeline import FACTOR, GIVEN, PREPARED, STEP, Pipeline, Signals, arithmetic_dtype
 from steepest.engine.routing import Item
 from steepest.graph import widest_float
+from steepest.interrupts import on_interrupt
 from steepest.rules._staged import StagedRule, Tensors, Whole
 
 _BATCH = {"cpu": 1 << 21}  # elements at a time: what stays in the cache, and elsewhere what bounds the temporaries
@@ -72,20 +71,21 @@ def _across(
     """Each item with what its last pass reads, and its new shaped slots."""
     rule = pipeline.rule
     assert isinstance(rule, StagedRule)
-    wholes = []
+    wholes, device, dtype = [], items[0].param.device, arithmetic_dtype(items[0].param.dtype)
     for item, found in zip(items, prepared, strict=True):
         values = {name: found[PREPARED + name] for name in rule._PREPARES}
         if rule._READS_PARAM:
-            values["param"] = item.param.to(arithmetic_dtype(item.param.dtype))
+            values["param"] = item.param.to(dtype)
         if item.shard:
             values = {name: item.shard.gather(value) for name, value in values.items()}
-        shaped = {key: item.state[key] for key in rule._SHAPED if key in item.state}
-        wholes.append(Whole({**values, **shaped}, item.state[STEP] + 1))
-    device = items[0].param.device
+        shaped = {key: item.state[key].to(dtype) for key in rule._SHAPED if key in item.state}
+        wholes.append(Whole({**values, **shaped}, item.state[STEP].reshape(()).to(widest_float(device)) + 1))
     skip = pipeline.gate.verdict(eager.signals_on(device, signals)).skipped if pipeline.gate.may_skip else None
     results: list[tuple[Item, Tensors]] = []
     by_shape = itertools.groupby(wholes, key=lambda whole: whole.values[rule._PREPARES[0]].shape)
-    for item, new in zip(items, [new for _, alike in by_shape for new in rule._across(list(alike))], strict=True):
+    with without_autocast(device):
+        news = [new for _, alike in by_shape for new in rule._across(list(alike))]
+    for item, new in zip(items, news, strict=True):
         given, shaped = {}, {}
         for name, value in new.items():
             if name in rule._SHAPED:
@@ -116,33 +116,28 @@ def step_(pipeline: Pipeline, items: Sequence[Item], signals: Signals, run: Call
     run([_with(item, rule, room) for item, room in zip(items, rooms, strict=True)])
     results = _across(pipeline, items, rooms, signals)
     lasts = [
-        last._replace(state={key: _laid_out(value, last) for key, value in last.state.items()}) for last, _ in results
+        last._replace(state={key: _laid_out(key, value, last) for key, value in last.state.items()})
+        for last, _ in results
     ]
-    with _uninterrupted():
+    pending = [
+        (item.state, shaped, item.state[STEP].clone())
+        for item, (_, shaped) in zip(items, results, strict=True)
+        if shaped
+    ]
+
+    def store_where_stepped() -> None:
+        for state, shaped, count in pending:
+            if state[STEP] != count:
+                torch_backend.store(state, shaped)
+
+    with on_interrupt(store_where_stepped):
         run(lasts)
-        for item, (_, shaped) in zip(items, results, strict=True):
-            if shaped:
-                torch_backend.store(item.state, shaped)
+        for state, shaped, _ in pending:
+            torch_backend.store(state, shaped)
 
 
-def _laid_out(tensor: torch.Tensor, item: Item) -> torch.Tensor:
+def _laid_out(key: str, tensor: torch.Tensor, item: Item) -> torch.Tensor:
     param = item.param
-    if tensor.shape != param.shape or not layout.is_dense(param) or layout.same_order(param, tensor):
+    if key == FACTOR or not key.startswith(GIVEN) or not layout.is_dense(param) or layout.same_order(param, tensor):
         return tensor
     return torch.empty_like(param, dtype=tensor.dtype).copy_(tensor)
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back until the end of the block."""
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
-        yield
-        return
-    held: list[object] = []
-    handler = signal.signal(signal.SIGINT, lambda number, _: held.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            signal.raise_signal(signal.SIGINT)

@@ -9,7 +9,7 @@ import torch
 from steepest.backends.llvm import team
 from steepest.backends.torch import as_real
 from steepest.engine import layout, storage
-from steepest.engine.pipeline import CODES, EMA, EMA_STARTED, RESIDUAL, SCALES, STEP, Pipeline, SlotForm
+from steepest.engine.pipeline import CODES, EMA, EMA_STARTED, RESIDUAL, SCALES, STEP, UNSTARTED, Pipeline, SlotForm
 from steepest.graph import BLOCK, Level, Value, widest_float
 from steepest.rules import Slot
 
@@ -30,11 +30,15 @@ def dtype_of(slot: SlotForm, param: torch.Tensor, wanted: torch.dtype | None, wh
     """
     if slot.scalar:
         return widest_float(param.device)
+    if slot.narrowest == torch.float32:
+        return _at_least_float32(param)
     if wanted is None:  # float16 cannot hold a squared gradient
         return param.dtype if param.dtype == torch.bfloat16 else _at_least_float32(param)
     if slot.holds == "exact" or param.is_complex():
         return _at_least_float32(param)
-    return torch.float32 if wanted == torch.int8 and whole.numel() < SMALLEST_CODED else wanted
+    if wanted == torch.int8:
+        return torch.float32 if whole.numel() < SMALLEST_CODED else slot.narrowest
+    return wanted
 
 
 def _is_compensated(param: torch.Tensor, pipeline: Pipeline) -> bool:
@@ -89,6 +93,27 @@ def check(
             _check_coded(name, key.rpartition("_")[0], state)
 
 
+def _is_shared(value: object) -> bool:
+    """Whether other processes may be stepping it too, as in A3C. It must then stay the tensor that it is."""
+    return isinstance(value, torch.Tensor) and value.is_cpu and layout.is_plain(value) and value.is_shared()
+
+
+def check_shared(
+    name: str, param: torch.Tensor, state: Mapping[str, Any], pipeline: Pipeline, whole: torch.Size
+) -> None:
+    """Raise if `state_dtype` asks to convert a slot that is in shared memory."""
+    for slot in pipeline.slots:
+        wanted = dtype_of(slot, param, pipeline.state_dtype, whole)
+        for key in (slot.name, slot.name + CODES):
+            value = state.get(key)
+            obliged = key != slot.name or (pipeline.state_dtype is not None and not slot.scalar)
+            if obliged and value is not None and _is_shared(value) and value.dtype != wanted:
+                raise ValueError(
+                    f"the state {key!r} of {name} is {value.dtype} in shared memory, and converting it to {wanted} "
+                    "would make it private: give state_dtype the state's own"
+                )
+
+
 def _check_coded(name: str, slot: str, state: Mapping[str, Any]) -> None:
     found = [getattr(state.get(slot + part), "dtype", None) for part in (CODES, SCALES)]
     if found != [torch.int8, torch.float32]:
@@ -110,7 +135,9 @@ def complete(param: torch.Tensor, state: Mapping[str, Any], pipeline: Pipeline, 
     ]
     count = state.get(STEP)
     if kept and not any(kept):
-        count = 0  # new moments need a new count, or their bias correction is wrong
+        count = (
+            UNSTARTED if pipeline.gate.may_skip else 0
+        )  # new moments need a new count, or their bias correction is wrong
     elif count is None:
         count = int(any(kept))  # torch's SGD keeps momentum but no count
     entries = converted(param, {**state, STEP: count}, pipeline, whole)
@@ -167,7 +194,9 @@ def converted(
         if has(state, slot):
             entries.update(_slot(slot, state, param, dtype_of(slot, param, pipeline.state_dtype, whole), copy))
     for key in pipeline.shaped:
-        if state.get(key) is not None:
+        if not copy and _is_shared(state.get(key)):
+            entries[key] = state[key]
+        elif state.get(key) is not None:
             entries[key] = state[key].to(param.device, _at_least_float32(param), copy=copy).contiguous()
     if pipeline.ema_decay is not None and state.get(EMA) is not None:
         entries[EMA] = _like(param, state[EMA], _at_least_float32(param), copy)
@@ -195,6 +224,8 @@ def _slot(
 
 def _scalar(value: Value, param: torch.Tensor, copy: bool) -> torch.Tensor:
     dtype = widest_float(param.device)
+    if not copy and param.is_cpu and _is_shared(value):
+        return value  # type: ignore[no-any-return]
     if not isinstance(value, torch.Tensor):
         return torch.full((), value, dtype=dtype, device=param.device)
     return torch.Tensor.to(value.reshape(()) if value.ndim else value, param.device, dtype, copy=copy)
@@ -202,7 +233,8 @@ def _scalar(value: Value, param: torch.Tensor, copy: bool) -> torch.Tensor:
 
 def _like(param: torch.Tensor, value: torch.Tensor, dtype: torch.dtype, copy: bool) -> torch.Tensor:
     """`value` in `dtype`, on the device of `param` and in its layout."""
-    if not copy and value.dtype == dtype and (layout.same_order(param, value) or not layout.is_dense(param)):
+    fits = value.dtype == dtype and (layout.same_order(param, value) or not layout.is_dense(param))
+    if not copy and (fits or _is_shared(value)):
         return value
     return torch.empty_like(param, dtype=dtype).copy_(value)
 

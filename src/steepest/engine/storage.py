@@ -10,6 +10,8 @@ from steepest.graph import Value
 _BFLOAT16_NAN = 0x7FC0
 _SMALLEST_NORMAL_HALF = 2.0**-14
 _SIGN = bits.word(0x80000000)
+_GOLDEN = bits.word(0x9E3779B1)  # a prime near 2**32 over the golden ratio
+_SAMPLES = 8
 
 
 def _mix(x: Value) -> Value:
@@ -20,20 +22,30 @@ def _mix(x: Value) -> Value:
 
 
 class Noise:
-    """Draws up to 16 bits for each element: a hash of the parameter's place, the step, the draw and the element."""
+    """Draws up to 16 bits for each element: a hash of its parameter's place, its index, the step and the draw.
 
-    def __init__(self, place: Value, step: Value, index: Value) -> None:
-        self._place, self._step, self._index = place, step, index
+    A new optimizer counts from 1 again, so the gradient goes in too: the element's own, and a few others, because
+    its own may be 0 or one of a few 16-bit values. Ranks and resumed runs have the same gradients.
+    """
+
+    def __init__(self, place: Value, step: Value, index: Value, grad: Value) -> None:
+        self._place, self._step, self._index, self._grad = place, step, index, grad
         self._draws = 0
+        self._of_tensor: Value = None
+        self._of_element: Value = None
         self._hash: Value = None
 
     def draw(self, width: int = 16) -> Value:
         self._draws += 1
         if self._draws % 2 == 0:
             return bits.shift_right(self._hash, 32 - width)
+        if self._draws == 1:
+            self._of_tensor = _mix(_mix(bits.to_int(self._step)) + self._place)
+            for sample in bits.samples(self._grad, _SAMPLES):
+                self._of_tensor = (self._of_tensor ^ bits.of_float(sample)) * _GOLDEN
+            self._of_element = self._index * _GOLDEN + bits.of_float(self._grad)
         # The key is well mixed and the rest is one-to-one, so an element's noise is uniform however little it mixes.
-        key = _mix(_mix(_mix(bits.to_int(self._step)) + self._place) + self._draws)
-        spread = self._index * bits.word(0x9E3779B1) + key
+        spread = self._of_element + _mix(self._of_tensor + self._draws)
         self._hash = (spread ^ bits.shift_right(spread, 16)) * bits.word(0x85EBCA6B)
         return self._hash & ((1 << width) - 1)
 

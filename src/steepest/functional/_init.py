@@ -28,6 +28,7 @@ def init_normal_(params: torch.nn.Module | Nest, seed: int, std: float = 1.0) ->
         tensors.setdefault(
             (tensor.device, tensor.data_ptr(), *sorted(zip(tensor.stride(), tensor.shape, strict=True))), tensor
         )
+    torch.clear_autocast_cache()
     generator = torch.Generator().manual_seed(seed)
     for tensor in tensors.values():
         rows = torch.atleast_1d(tensor)

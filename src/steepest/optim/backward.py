@@ -1,9 +1,11 @@
 """Stepping each parameter as soon as its gradient is ready."""
 
-import functools
+from collections import Counter
 from types import TracebackType
+from typing import NamedTuple
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.utils.hooks import RemovableHandle
 
 from steepest.optim import options
@@ -24,33 +26,31 @@ def _check(optimizer: Optimizer, group: Group) -> None:
         raise ValueError("step_in_backward cannot honour fused=True: a GradScaler speaks only after the backward pass")
 
 
-class _Alone:
-    """Steps one parameter, as a group of its own that follows the real one."""
-
-    def __init__(self, optimizer: Optimizer, name: str, index: int, place: int) -> None:
-        self.optimizer, self.name, self.index = optimizer, name, index
-        self.stepper = Stepper(optimizer._stepper.rule, optimizer._stepper.backend, only=(name, place))
-        self.group: Group = {}
-        self.gradients = 0  # since the last step()
-
-    def step(self, param: torch.Tensor) -> None:
-        self.group.update(self.optimizer.param_groups[self.index], params=[param])
-        _check(self.optimizer, self.group)
-        self.stepper.averaging = self.optimizer._stepper.averaging
-        self.stepper.step([self.group], {param: self.optimizer.state[param]}, None, None)
+class _Position(NamedTuple):
+    name: str
+    group: int
+    in_group: int
+    place: int
 
 
 class Handle:
     """Ends `step_in_backward`, by `remove()` or at the end of a `with` block."""
 
-    def __init__(self, optimizer: Optimizer, hooks: list[RemovableHandle]) -> None:
-        self._stepper, self._hooks = optimizer._stepper, hooks
-        self._stepper.in_backward = True
+    def __init__(self, optimizer: Optimizer, accumulation_steps: int) -> None:
+        self._optimizer, self._accumulation_steps = optimizer, accumulation_steps
+        self._hooks: dict[torch.Tensor, RemovableHandle] = {}
+        self._positions: dict[torch.Tensor, _Position] = {}
+        self._steppers: dict[_Position, tuple[Stepper, Group]] = {}
+        self._gradients: Counter[torch.Tensor] = Counter()  # since the last step()
+        self._follow_groups()
+        self._step_hook: RemovableHandle | None = optimizer.register_step_post_hook(self._after_step)
+        optimizer._stepper.in_backward = True
 
     def remove(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-            self._stepper.in_backward = False
+        if self._step_hook is not None:
+            for hook in (self._step_hook, *self._hooks.values()):
+                hook.remove()
+            self._step_hook, self._optimizer._stepper.in_backward = None, False
 
     def __enter__(self) -> "Handle":
         return self
@@ -58,12 +58,61 @@ class Handle:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.remove()
 
+    def _follow_groups(self) -> None:
+        """Find each parameter, and hook those that were added or thawed since the last time."""
+        self._positions, seen = {}, Counter[int]()
+        for place, (name, group, param) in enumerate(named_params(self._optimizer._groups())):
+            self._positions[param] = _Position(name, group, seen[group], place)
+            seen[group] += 1
+            if param.requires_grad and param not in self._hooks and not torch.nn.parameter.is_lazy(param):
+                self._hooks[param] = param.register_post_accumulate_grad_hook(self._on_gradient)
+
+    def _position(self, param: torch.Tensor) -> _Position | None:
+        groups, known = self._optimizer._groups(), self._positions.get(param)
+        params = groups[known.group]["params"] if known and known.group < len(groups) else ()
+        if not (known and known.in_group < len(params) and params[known.in_group] is param):
+            self._follow_groups()
+        return self._positions.get(param)
+
+    @_disable_dynamo
+    def _on_gradient(self, param: torch.Tensor) -> None:
+        if (position := self._position(param)) is None:  # it has left the optimizer
+            return
+        self._gradients[param] += 1
+        if self._gradients[param] > self._accumulation_steps:
+            raise RuntimeError(
+                f"{position.name} has been updated, and now got a further gradient: call step() after every "
+                f"{self._accumulation_steps} backward passes, and checkpoint shared weights with use_reentrant=False"
+            )
+        if self._gradients[param] == self._accumulation_steps:
+            self._step(param, position)
+            param.grad = None
+
+    def _step(self, param: torch.Tensor, position: _Position) -> None:
+        """As a group of its own, which follows the real one."""
+        optimizer, main = self._optimizer, self._optimizer._stepper
+        if position not in self._steppers:
+            self._steppers[position] = Stepper(main.rule, main.backend, only=(position.name, position.place)), {}
+        stepper, group = self._steppers[position]
+        group.update(optimizer.param_groups[position.group], params=[param])
+        _check(optimizer, group)
+        stepper.averaging = main.averaging
+        with main.lock:
+            stepper.step([group], {param: optimizer.state[param]}, None, None)
+
+    def _after_step(self, *_: object) -> None:
+        """The loop need not call `zero_grad`, so no gradient that `step()` has used may stay."""
+        self._follow_groups()
+        self._gradients.clear()
+        for param in self._positions:
+            param.grad = None
+
 
 def step_in_backward(opt: Optimizer, accumulation_steps: int = 1) -> Handle:
     """Update each parameter as soon as its gradient is ready, and free the gradient.
 
     The loop still calls `opt.step()` after every `accumulation_steps` backward passes. That steps the parameters
-    that had a gradient in only some of them.
+    that had a gradient in only some of them, and those that have just been added or unfrozen.
 
     Do not use a `GradScaler`: it unscales and looks for overflow after the backward pass, when the weights have
     already been updated with scaled gradients. Clipping by `clip_grad_norm_` comes too late as well.
@@ -80,25 +129,6 @@ def step_in_backward(opt: Optimizer, accumulation_steps: int = 1) -> Handle:
         and torch.distributed.get_world_size() > 1
     ):
         raise RuntimeError("step_in_backward would update the weights before the ranks have averaged their gradients")
-    for group in opt.param_groups:
+    for group in opt._groups():
         _check(opt, group)
-
-    def on_gradient(alone: _Alone, param: torch.Tensor) -> None:
-        alone.gradients += 1
-        if alone.gradients > accumulation_steps:
-            raise RuntimeError(
-                f"{alone.name} has been updated, and now got a further gradient: call step() after every "
-                f"{accumulation_steps} backward passes, and checkpoint shared weights with use_reentrant=False"
-            )
-        if alone.gradients == accumulation_steps:
-            alone.step(param)
-            param.grad = None
-
-    def after_step(*_: object) -> None:
-        for param, alone in each.items():
-            alone.gradients, param.grad = 0, None
-
-    named = enumerate(named_params(opt.param_groups))
-    each = {param: _Alone(opt, name, index, place) for place, (name, index, param) in named if param.requires_grad}
-    hooks = [param.register_post_accumulate_grad_hook(functools.partial(on_gradient, each[param])) for param in each]
-    return Handle(opt, [*hooks, opt.register_step_post_hook(after_step)])
+    return Handle(opt, accumulation_steps)

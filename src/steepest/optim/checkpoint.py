@@ -8,13 +8,13 @@ import copy
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import torch
 
-from steepest.engine import fields, state
-from steepest.engine.pipeline import Gate, Pipeline
+from steepest.engine import fields, layout, state
+from steepest.engine.pipeline import EMA, EMA_STARTED, STEP, Gate, Pipeline
 from steepest.optim import options, rates, shards
 from steepest.optim.options import Group
 from steepest.optim.stepper import named_params
@@ -39,21 +39,27 @@ def portable(state_dict: dict[str, Any]) -> dict[str, Any]:
     return state_dict
 
 
-def read(saved: Mapping[str, Any], rule: type[Rule], own: Sequence[Group]) -> tuple[list[Group], dict[Any, Any]]:
-    """New groups and state for an optimizer whose groups are `own`. They share no tensor with `saved`."""
+def read(
+    saved: Mapping[str, Any], rule: type[Rule], own: Sequence[Group], requested: Set[str]
+) -> tuple[list[Group], dict[Any, Any]]:
+    """New groups and state for an optimizer whose groups are `own`. They share no tensor with `saved`.
+
+    The `requested` options keep their values where the checkpoint has them off.
+    """
     if not {"state", "param_groups"} <= saved.keys():
         raise ValueError(f"an optimizer's checkpoint has 'state' and 'param_groups'; this has {list(saved)[:5]}")
     for group in saved["param_groups"]:
         _check_origin(group, rule)
     pairs = _match(saved["param_groups"], own)
-    groups = [_merge(group, theirs, rule) for group, (theirs, _) in zip(own, pairs, strict=True)]
+    groups = [_merge(group, theirs, rule, requested) for group, (theirs, _) in zip(own, pairs, strict=True)]
     options.check_groups(rule, groups)
     pipelines = [options.pipeline_of(rule, group, Gate()) for group in groups]
     keys = [key for _, keys in pairs for key in keys]
     states: dict[Any, Any] = defaultdict(dict)
     for (name, index, param), key in zip(named_params(groups), keys, strict=True):
-        if saved["state"].get(key):
-            states[param] = _read_state(name, param, saved["state"][key], pipelines[index])
+        if entries := _present(saved["state"].get(key) or {}):
+            _check_complete(name, param, entries, pipelines[index], pairs[index][0])
+            states[param] = _read_state(name, param, entries, pipelines[index])
     states.update({key: copy.deepcopy(saved["state"][key]) for key in saved["state"].keys() - set(keys)})
     return groups, states
 
@@ -123,9 +129,10 @@ def _match(saved: Sequence[Group], own: Sequence[Group]) -> list[tuple[Group, li
     return pairs
 
 
-def _merge(own: Group, saved: Group, rule: type[Rule]) -> Group:
+def _merge(own: Group, saved: Group, rule: type[Rule], requested: Set[str]) -> Group:
     """The saved settings. What the checkpoint lacks, such as our options in torch's, keeps its value."""
     group = own | {key: _copied(value, own.get(key)) for key, value in saved.items() if key not in _OWN}
+    group.update({name: own[name] for name in requested - options.switched_on(saved)})
     group["state_dtype"] = own["state_dtype"]  # the state is converted to it
     if ALGORITHM not in saved and rule.__name__ == "AdamW":
         group["decoupled_weight_decay"] = True  # as torch's AdamW does with a checkpoint of Adam
@@ -140,12 +147,52 @@ def _copied(value: Any, own: Any) -> Any:
     return copy.deepcopy(value)
 
 
-def _read_state(name: str, param: torch.Tensor, saved: Mapping[str, Any], pipeline: Pipeline) -> dict[str, Any]:
-    saved = {key: value for key, value in saved.items() if value is not None}
+def _present(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """torch's SGD saves None for a buffer that it lacks, and a flattened distributed checkpoint gives {} for one."""
+    return {
+        key: value
+        for key, value in entries.items()
+        if value is not None and not (isinstance(value, dict) and not value)
+    }
+
+
+def _check_complete(name: str, param: torch.Tensor, saved: Mapping[str, Any], pipeline: Pipeline, group: Group) -> None:
+    """Raise unless `saved` has a count and every slot: a zero in place of one can make a step of any size."""
+    rule = pipeline.rule
+    if torch.nn.parameter.is_lazy(param):
+        raise ValueError(f"the checkpoint has state for {name}, which has no shape yet: load the model's weights first")
     missing = [slot.name for slot in pipeline.slots if not state.has(saved, slot)]
-    others = saved.keys() - set(state.known_keys(pipeline))
-    if missing and others:
+    missing += [key for key in pipeline.shapes(param.shape) if key not in saved]
+    if missing and any(
+        isinstance(saved[key], torch.Tensor) for key in saved.keys() - state.known_keys(pipeline) - {EMA, EMA_STARTED}
+    ):
         raise ValueError(f"the checkpoint is of another algorithm: {name} has the state {list(saved)}, not {missing}")
+    if ALGORITHM in group or not rule._needs_count():
+        missing = [key for key in missing if not _can_be_switched_off(rule, key)]
+    if STEP not in saved and rule._needs_count():
+        missing.append(STEP)
+    if missing:
+        advice = "it is damaged or of another algorithm; to start a parameter afresh, delete all of its state"
+        if missing == [STEP] and STEP in group:
+            advice = f"its group has one; if the algorithm is {type(rule).__name__}, copy that into each one's state"
+        raise ValueError(f"the checkpoint lacks {missing} for {name}, which has only {list(saved)}: {advice}")
+    count = shards.local(saved.get(STEP, 0))
+    if isinstance(count, torch.Tensor) and count.numel() == 1:
+        count = count.item() if layout.is_plain(count) else 0
+    if isinstance(count, int | float) and not (count >= 0 and count % 1 == 0):
+        raise ValueError(f"the checkpoint's {STEP!r} of {name} must be a whole number, 0 or more, got {count}")
+
+
+def _can_be_switched_off(rule: Rule, slot: str) -> bool:
+    """Then a run that switched it on after the parameter's last step does not have it yet, as with `amsgrad`."""
+    values, all_slots = fields.of(rule), rule.slots().keys()
+    switches = [name for name, value in values.items() if isinstance(value, int | float | torch.Tensor)]
+    variants = (fields.unchecked(type(rule), values | {name: 0}).slots().keys() for name in switches)
+    return any(slot not in slots and slots < all_slots for slots in variants)
+
+
+def _read_state(name: str, param: torch.Tensor, saved: Mapping[str, Any], pipeline: Pipeline) -> dict[str, Any]:
+    others = saved.keys() - state.known_keys(pipeline)
     given = shards.local_state(name, param, {key: saved[key] for key in saved.keys() - others}, pipeline)
     try:
         state.check(name, shards.local(param), given, pipeline, param.shape, devices=False)

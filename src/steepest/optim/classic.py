@@ -3,6 +3,7 @@
 from typing import Any, TypeAlias
 
 from torch import Tensor, no_grad
+from torch.nn.parameter import is_lazy
 from typing_extensions import Unpack
 
 from steepest import rules
@@ -81,11 +82,11 @@ class Adagrad(Optimizer):
 
     @no_grad()
     def _unborn(self) -> dict[int, tuple[Tensor, dict[str, Tensor]]]:
-        pipelines = [pipeline_of(rules.Adagrad, group, Gate()) for group in self.param_groups]
+        pipelines = [pipeline_of(rules.Adagrad, group, Gate()) for group in self._groups()]
         return {
             index: (param, completed(name, param, {}, pipelines[group])[0])
             for index, (name, group, param) in enumerate(named_params(self.param_groups))
-            if not self.state.get(param)
+            if not self.state.get(param) and not is_lazy(param)
         }
 
 

@@ -22,8 +22,16 @@ def explain(title: str, stepper: Stepper, groups: Sequence[Group], states: Mappi
     plan = stepper.plan
     routes = {item.param: route for item, route in zip(plan.items, plan.routes, strict=True)} if plan else {}
     served = defaultdict(list)
+    frozen, lazy = [], 0
+    widened: dict[tuple[str, torch.dtype], None] = {}
     for name, index, param in named_params(groups):
         part = shards.local(param)
+        if torch.nn.parameter.is_lazy(param):
+            lazy += 1
+            continue
+        if not param.requires_grad and param.grad is None:
+            frozen.append(part)
+            continue
         if part in routes:
             route = routes[part]
         elif groups[index]["differentiable"]:
@@ -32,6 +40,9 @@ def explain(title: str, stepper: Stepper, groups: Sequence[Group], states: Mappi
             grad = part if param.grad is None or part is not param else param.grad
             route = routing.route(Item(name, index, 0, part, {}), grad, stepper.backend)
         pipeline = options.pipeline_of(stepper.rule, groups[index], Gate())
+        for slot in pipeline.slots:
+            if slot.narrowest.itemsize > (pipeline.state_dtype or part.dtype).itemsize:
+                widened[slot.name, slot.narrowest] = None
         staged = stages.is_staged(pipeline, Item(name, index, 0, param, {}))
         stage = "" if not isinstance(pipeline.rule, StagedRule) else "whole tensors, " if staged else "AdamW, "
         served[route, part.device, part.dtype, part is not param, stage].append((name, part))
@@ -48,6 +59,12 @@ def explain(title: str, stepper: Stepper, groups: Sequence[Group], states: Mappi
         if route.reason or stage:
             more = f" and {len(named) - _NAMES_SHOWN} more" if len(named) > _NAMES_SHOWN else ""
             lines.append(f"    {', '.join(name for name, _ in named[:_NAMES_SHOWN])}{more}")
+    for key, dtype in widened:
+        lines.append(f"  {key}: kept in {str(dtype).removeprefix('torch.')}, because it has a long memory")
+    if frozen:
+        lines.append(f"  frozen: {len(frozen):,} tensors, {sum(part.numel() for part in frozen):,} parameters")
+    if lazy:
+        lines.append(f"  lazy: {lazy:,} tensors, which have no shape before the first forward pass")
     entries = (shards.local(value) for _, _, param in named_params(groups) for value in states.get(param, {}).values())
     nbytes = sum(value.numel() * value.itemsize for value in entries if isinstance(value, torch.Tensor))
     lines.append(f"  state: {nbytes:,} bytes, {nbytes / max(total, 1):.2f} a parameter")

@@ -5,6 +5,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from steepest import rules
+from steepest.interrupts import on_interrupt
 from steepest.optim import shards
 from steepest.optim.classic import Betas
 from steepest.optim.optimizer import Optimizer, Params
@@ -125,13 +126,27 @@ class ScheduleFreeAdamW(Optimizer):
 
     @torch.no_grad()
     def _switch(self, train_mode: bool) -> None:
-        for group in self.param_groups:
-            if group["train_mode"] != train_mode:
-                beta = float(group["betas"][0])
-                for param in group["params"]:
-                    if "z" in (state := self.state.get(param, {})):
-                        weights, z = shards.local(param), shards.local(state["z"])
-                        wide = torch.promote_types(z.dtype, torch.promote_types(weights.dtype, torch.float32))
-                        moved = weights.to(wide).lerp(z.to(wide), 1 - beta if train_mode else 1 - 1 / beta)
-                        weights.copy_(torch.where(state["lr_max"] > 0, moved, weights))
+        groups = [group for group in self._groups() if group.get("train_mode", True) != train_mode]
+        todo = [(group, param) for group in groups for param in group["params"] if "z" in self.state.get(param, ())]
+        ready: dict[int, Tensor] = {}  # a tensor's new value, from before it is written until it is off the list
+
+        def switch() -> None:
+            torch.clear_autocast_cache()
+            while todo:
+                (group, param), place = todo[-1], len(todo)
+                if place not in ready:
+                    ready[place] = self._switched(param, float(group["betas"][0]), train_mode)
+                shards.local(param).copy_(ready[place])
+                todo.pop()
+                del ready[place]
+            for group in groups:
                 group["train_mode"] = train_mode
+
+        with self._stepper.lock, on_interrupt(switch):
+            switch()
+
+    def _switched(self, param: Tensor, beta: float, train_mode: bool) -> Tensor:
+        weights, z = shards.local(param), shards.local(self.state[param]["z"])
+        wide = torch.promote_types(z.dtype, torch.promote_types(weights.dtype, torch.float32))
+        moved = weights.to(wide).lerp(z.to(wide), 1 - beta if train_mode else 1 - 1 / beta)
+        return torch.where(self.state[param]["lr_max"] > 0, moved, weights)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from steepest import rules
+from steepest.groups import final_shape
 from steepest.optim.classic import Betas
 from steepest.optim.optimizer import Optimizer, Params
 from steepest.optim.options import Group, Options
@@ -19,7 +20,7 @@ def _hidden_matrices(model: nn.Module) -> set[Tensor]:
     others: set[Tensor] = set()
     for module in model.modules():
         for name, param in module.named_parameters(recurse=False):
-            if isinstance(module, _NOT_LINEAR) or "weight" not in name or param.ndim < 2:
+            if isinstance(module, _NOT_LINEAR) or "weight" not in name or len(final_shape(module, name, param)) < 2:
                 others.add(param)
             else:
                 matrices.append(param)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Any, TypeAlias, TypeVar, overload
 
 import torch
@@ -14,9 +14,10 @@ from steepest.backends import torch as torch_backend
 from steepest.engine import fields, plan, routing
 from steepest.engine.pipeline import EMA, EMA_STARTED
 from steepest.graph import Value
+from steepest.interrupts import on_interrupt
 from steepest.optim import checkpoint, explain, options, rates, shards
 from steepest.optim.options import Group, Options
-from steepest.optim.stepper import Stepper, StepReport, named_params
+from steepest.optim.stepper import MissingSetting, Stepper, StepReport, named_params
 from steepest.rules import Rule
 
 Params: TypeAlias = (
@@ -64,6 +65,8 @@ class Optimizer(torch.optim.Optimizer):
             and `norm_group`.
     """
 
+    _requested: Set[str] = frozenset()  # the options that the caller turned on, and that no checkpoint turns off
+
     def __init__(
         self,
         params: Params,
@@ -85,19 +88,33 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper = Stepper(type(rule), settings.pop("backend", "auto"), settings.pop("norm_group", None))
         if fused:
             self._step_supports_amp_scaling = True
+        self._requested = options.switched_on({**flags, **settings})
         hyperparameters = {name: fields.plain(value) for name, value in fields.of(rule).items()}
         super().__init__(_listed(params), hyperparameters | flags | options.DEFAULTS | dict(settings))
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("_stepper", "_step_supports_amp_scaling") if hasattr(self, name)}
-        return super().__getstate__() | own
+        own = ("_stepper", "_requested", "_step_supports_amp_scaling")
+        return super().__getstate__() | {name: getattr(self, name) for name in own if hasattr(self, name)}
+
+    def _groups(self) -> list[Group]:
+        """`param_groups`. Those that were assigned, such as torch's, first get the settings that they lack."""
+        groups = self.param_groups
+        if not all(checkpoint.FORMAT in group and group.keys() >= self.defaults.keys() for group in groups):
+            options.check_groups(self._stepper.rule, [self.defaults | group for group in groups])
+            for group in groups:
+                group.update(self.defaults | group | checkpoint.stamp(self._stepper.rule))
+                if rates.RELATIVE not in group:
+                    rates.remember(group)
+        return groups
 
     def add_param_group(self, param_group: Group) -> None:
+        requested = set()
         if isinstance(param_group, dict):
             param_group["params"] = _listed(param_group["params"])
+            requested = options.switched_on(param_group)
         super().add_param_group(param_group)
         try:
-            options.check_groups(self._stepper.rule, [self.param_groups[0], param_group])
+            options.check_groups(self._stepper.rule, [self.defaults | self.param_groups[0], param_group])
             for name in options.UNSAVED:
                 if name in param_group and param_group.pop(name) != getattr(self._stepper, name):
                     raise ValueError(f"{name} is an option of the optimizer, not of a group")
@@ -108,6 +125,7 @@ class Optimizer(torch.optim.Optimizer):
             raise
         param_group.update(checkpoint.stamp(self._stepper.rule))
         rates.remember(param_group)
+        self._requested = self._requested | requested
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -124,22 +142,26 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         # GradScaler sets these two around its call.
         loss_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        _step(self._stepper, self.param_groups, self.state, loss_scale, found_inf)
+        try:
+            _step(self._stepper, self.param_groups, self.state, loss_scale, found_inf)
+        except MissingSetting:
+            _step(self._stepper, self._groups(), self.state, loss_scale, found_inf)
         return loss
 
     @property
     def last_step(self) -> StepReport:
         """The last step's `grad_norm`, and whether it `clipped` or `skipped`."""
-        return self._stepper.report()
+        with self._stepper.lock:
+            return self._stepper.report()
 
     @property
     def lr(self) -> float:
         """The largest current rate of any group."""
-        return max(float(group["lr"]) for group in self.param_groups)
+        return max((float(group["lr"]) for group in self._groups()), default=0.0)
 
     def set_lr(self, lr: float) -> None:
         """Set the largest rate, and keep the ratios between groups. A scheduler overrides this."""
-        rates.set_largest(self.param_groups, lr)
+        rates.set_largest(self._groups(), lr)
 
     @torch.no_grad()
     def grad_norm(self) -> torch.Tensor:
@@ -165,24 +187,32 @@ class Optimizer(torch.optim.Optimizer):
 
         Buffers, such as BatchNorm's statistics, are not averaged.
         """
-        groups = [group for group in self.param_groups if group["ema_decay"] is not None]
+        groups = [group for group in self._groups() if group["ema_decay"] is not None]
         if not groups:
             raise RuntimeError("there is no average of the weights: pass ema_decay to the optimizer")
         params = [param for _, _, param in named_params(groups) if EMA in self.state.get(param, ())]
-        own = [shards.local(param).detach().clone() for param in params]
-        nested, self._stepper.averaging = self._stepper.averaging, True
-        try:
-            _assign(params, (_average(param, self.state[param]) for param in params))
+        stepper, nested = self._stepper, self._stepper.averaging
+        own: list[torch.Tensor] = []
+
+        def restore() -> None:
+            if own:
+                _assign(params, own)
+            stepper.averaging = nested
+
+        with on_interrupt(restore):  # or by an error in the caller's block
+            with stepper.lock:
+                stepper.averaging = True
+                own = [shards.local(param).detach().clone() for param in params]
+                _assign(params, (_average(param, self.state[param]) for param in params))
             yield
-        finally:
-            _assign(params, own)
-            self._stepper.averaging = nested
+            restore()
 
     def explain(self) -> str:
         """Which back end serves which parameters, why any is not fused, and the bytes of state."""
-        return explain.explain(type(self).__name__, self._stepper, self.param_groups, self.state)
+        return explain.explain(type(self).__name__, self._stepper, self._groups(), self.state)
 
     def state_dict(self) -> dict[str, Any]:
+        self._groups()
         # Ahead of the user's hooks, which may change the layout.
         with self.register_state_dict_post_hook(lambda _, saved: checkpoint.portable(saved), prepend=True):
             return super().state_dict()
@@ -196,10 +226,11 @@ class Optimizer(torch.optim.Optimizer):
         state_dict = state_dict.copy()
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
-        groups, state = checkpoint.read(state_dict, self._stepper.rule, self.param_groups)
-        self.__setstate__({"state": state, "param_groups": groups})
+        groups, state = checkpoint.read(state_dict, self._stepper.rule, self._groups(), self._requested)
+        with self._stepper.lock:
+            self.__setstate__({"state": state, "param_groups": groups})
         # A group added later must agree with the others on these.
-        self.defaults.update({name: groups[0][name] for name in ("max_grad_norm", "skip_nonfinite")})
+        self.defaults.update({name: group[name] for group in groups for name in ("max_grad_norm", "skip_nonfinite")})
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
@@ -214,5 +245,6 @@ def _average(param: torch.Tensor, state: dict[str, Any]) -> torch.Tensor:
 
 @torch.no_grad()
 def _assign(params: list[torch.Tensor], values: Iterable[torch.Tensor]) -> None:
+    torch.clear_autocast_cache()
     for param, value in zip(params, values, strict=True):
         shards.local(param).copy_(value)

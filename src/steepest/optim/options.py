@@ -1,6 +1,7 @@
 """The keywords that every optimizer takes, and how a parameter group becomes a pipeline."""
 
 import difflib
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
@@ -55,6 +56,18 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f"did you mean {by_case[matches[0]]!r}?" if matches else f"there are: {', '.join(by_case.values())}"
 
 
+def switched_on(settings: Mapping[str, Any]) -> set[str]:
+    """The options that `settings` has, with a value other than the one that turns them off."""
+    off = DEFAULTS | {"differentiable": False, "fused": None}
+    on = {name for name in off if name in settings and settings[name] is not None}
+    # An ema_decay of 0 is still an average.
+    return {name for name in on if name == "ema_decay" or not _is_off(settings[name], off[name])}
+
+
+def _is_off(value: Any, default: Any) -> bool:
+    return not isinstance(value, torch.Tensor) and value in (0, default)
+
+
 def check_groups(rule: type[Rule], groups: Sequence[Mapping[str, Any]]) -> None:
     """Raise unless the groups' hyperparameters and options are in range, and fit together."""
     for group in groups:
@@ -64,7 +77,7 @@ def check_groups(rule: type[Rule], groups: Sequence[Mapping[str, Any]]) -> None:
                 raise ValueError(
                     f"{rule.__name__} cannot step in place with differentiable=True: use functional.update"
                 )
-            for param in group["params"]:
+            for param in itertools.filterfalse(torch.nn.parameter.is_lazy, group["params"]):
                 made._is_staged(tuple(param.shape))  # raises for a shape that the rule cannot take
         for name in (*fields.flags(rule), "skip_nonfinite"):
             if isinstance(group[name], str):
@@ -92,7 +105,8 @@ def _check_storage(group: Mapping[str, Any]) -> None:
 
 
 def gate_of(groups: Sequence[Mapping[str, Any]], loss_scaled: bool = False) -> Gate:
-    first, *others = (Gate.of(group["max_grad_norm"], group["skip_nonfinite"], loss_scaled) for group in groups)
+    gates = [Gate.of(group["max_grad_norm"], group["skip_nonfinite"], loss_scaled) for group in groups]
+    first, *others = gates or [Gate()]
     for other in others:
         if other != first:
             raise ValueError(
@@ -104,7 +118,7 @@ def gate_of(groups: Sequence[Mapping[str, Any]], loss_scaled: bool = False) -> G
 
 def pipeline_of(rule: type[Rule], group: Mapping[str, Any], gate: Gate) -> Pipeline:
     storage = group["state_dtype"], group["rounding"], group["differentiable"]
-    return Pipeline.of(fields.unchecked(rule, group), gate, group["ema_decay"], *storage)
+    return Pipeline.of(fields.unchecked(rule, group), gate, group["ema_decay"], *storage, skippable=True)
 
 
 def settings_of(rule: type[Rule], groups: Sequence[Mapping[str, Any]], loss_scaled: bool) -> list[Settings]:

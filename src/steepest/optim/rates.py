@@ -22,7 +22,7 @@ def set_largest(groups: Sequence[Group], lr: float) -> None:
     if any(group["lr"] > 0 for group in groups):
         for group in groups:
             remember(group)
-    largest = max(group[RELATIVE] for group in groups)
+    largest = max((group[RELATIVE] for group in groups), default=0.0)
     for group in groups:
         rate = float(lr) * (group[RELATIVE] / largest if largest > 0 else 1)
         if isinstance(group["lr"], torch.Tensor):

@@ -93,13 +93,13 @@ class Sharded:
         torch.autograd.graph.increment_version(self._written)
 
 
-def check(name: str, param: Any) -> None:
-    if is_sharded(param) != is_sharded(param.grad):
+def check(name: str, param: Any, grad: Any) -> None:
+    if is_sharded(param) != is_sharded(grad):
         raise TypeError(f"of {name} and its gradient, one is a DTensor and the other is not")
     if is_sharded(param):
-        layout.check_pair(name, param, "gradient", param.grad)
-        if param.device_mesh != param.grad.device_mesh:
-            raise ValueError(f"{name} is on {param.device_mesh}, but its gradient is on {param.grad.device_mesh}")
+        layout.check_pair(name, param, "gradient", grad)
+        if param.device_mesh != grad.device_mesh:
+            raise ValueError(f"{name} is on {param.device_mesh}, but its gradient is on {grad.device_mesh}")
         if any(placement.is_partial() for placement in param.placements):
             raise ValueError(f"{name} is a partial sum ({param.placements}): redistribute it first")
 

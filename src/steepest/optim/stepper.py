@@ -1,6 +1,9 @@
 """Turns an optimizer's groups and state into a plan, and keeps that plan true from step to step."""
 
+import os
+import threading
 import warnings
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -31,6 +34,10 @@ class StepReport:
     skipped: torch.Tensor
 
 
+class MissingSetting(KeyError):
+    """A group lacks a key, because it was assigned and not added. Nothing has been stepped."""
+
+
 def named_params(groups: Sequence[Group]) -> Iterator[tuple[str, int, torch.Tensor]]:
     """Each parameter, after its name for messages and its group's index."""
     for index, group in enumerate(groups):
@@ -57,6 +64,8 @@ class Stepper:
         self._watch: Watch | None = None
         self._earlier: tuple[Plan, Watch] | None = None
         self.plan: Plan | None = None
+        self.lock = threading.RLock()  # a plan's tables serve one step at a time
+        _steppers.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stepper, (self.rule, self.backend, self.norm_group)
@@ -65,6 +74,10 @@ class Stepper:
         return Stepper(self.rule, self.backend, self.norm_group)  # a process group cannot be copied
 
     def step(self, groups: list[Group], states: dict[Any, Any], loss_scale: Value, found_inf: Value) -> None:
+        with self.lock:
+            self._step(groups, states, loss_scale, found_inf)
+
+    def _step(self, groups: list[Group], states: dict[Any, Any], loss_scale: Value, found_inf: Value) -> None:
         if self.averaging:
             raise RuntimeError("step() was called inside ema_weights(), where the model holds the average")
         for group in groups:
@@ -72,6 +85,9 @@ class Stepper:
                 raise RuntimeError(
                     "step() was called in eval mode, where the model holds the average: call train() first"
                 )
+        if not groups:
+            self.plan = self._watch = self._earlier = None
+            return
         self._read_groups(groups, loss_scale is not None or found_inf is not None)
         local_grads = shards.LocalGrads()
         grads = self._watch.grads(groups, states, local_grads) if self._watch else None
@@ -94,15 +110,18 @@ class Stepper:
                 plan.adopt(self._settings)
                 return plan, watch, grads
         with torch.set_grad_enabled(self._differentiable):
-            plan, grads = self._prepare(groups, states, local_grads)
-        return plan, Watch(plan, grads, groups, states), grads
+            plan, owners, grads = self._prepare(groups, states, local_grads)
+        return plan, Watch(plan, owners, grads, groups, states), grads
 
     @property
     def _differentiable(self) -> bool:
         return any(group.pipeline.differentiable for group in self._settings)
 
     def _read_groups(self, groups: list[Group], loss_scaled: bool) -> None:
-        values = [loss_scaled, *chain.from_iterable(map(self._read, groups))]
+        try:
+            values = [loss_scaled, *chain.from_iterable(map(self._read, groups))]
+        except KeyError as error:
+            raise MissingSetting(*error.args) from None
         if same_objects(values, self._values):
             return
         old, new = self._settings, options.settings_of(self.rule, groups, loss_scaled)
@@ -115,17 +134,18 @@ class Stepper:
 
     def _prepare(
         self, groups: list[Group], states: dict[Any, Any], local_grads: shards.LocalGrads
-    ) -> tuple[Plan, list[torch.Tensor]]:
+    ) -> tuple[Plan, list[torch.Tensor], list[torch.Tensor]]:
         """Check everything first: `states` is written only once nothing can fail."""
-        items, grads = [], []
+        items, owners, grads = [], [], []
         made: dict[torch.Tensor, tuple[dict[str, Any], Mapping[str, torch.Tensor]]] = {}
         ranks = self.ranks(groups)
         for place, (name, index, param) in enumerate(named_params(groups)):
-            if param.grad is not None:
+            if (grad := param.grad) is not None:  # read once: another thread may set it
                 name, place = self._only or (name, place)
                 pipeline = self._settings[index].pipeline
-                shards.check(name, param)
-                grads.append(local_grads[param])
+                shards.check(name, param, grad)
+                owners.append(param)
+                grads.append(local_grads[param] if shards.is_sharded(param) else grad)
                 routing.check(name, shards.local(param), grads[-1], pipeline.rule)
                 if param not in made:
                     made[param] = completed(name, param, states.get(param, {}), pipeline)
@@ -147,7 +167,7 @@ class Stepper:
             for key in states[param].keys() - entries.keys():
                 del states[param][key]  # another form of a slot
             states[param].update(entries)
-        return plan, grads
+        return plan, owners, grads
 
     def ranks(self, groups: Sequence[Group]) -> Ranks | None:
         return Ranks.of([param for group in groups for param in group["params"]], self.norm_group)
@@ -162,6 +182,19 @@ class Stepper:
         return StepReport(verdict.grad_norm, clipped, skipped)
 
 
+_steppers: "weakref.WeakSet[Stepper]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """A thread that held a lock does not exist in the child."""
+    for stepper in _steppers:
+        stepper.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
 def completed(
     name: str, param: torch.Tensor, old: Mapping[str, Any], pipeline: Pipeline
 ) -> tuple[dict[str, Any], Mapping[str, torch.Tensor]]:
@@ -169,6 +202,7 @@ def completed(
     known = state.known_keys(pipeline)
     given = shards.local_state(name, param, {key: old[key] for key in known if key in old}, pipeline)
     state.check(name, shards.local(param), given, pipeline, param.shape)
+    state.check_shared(name, shards.local(param), given, pipeline, param.shape)
     entries = shards.sharded_state(param, state.complete(shards.local(param), given, pipeline, param.shape), pipeline)
     others = {key: value for key, value in old.items() if key not in known}
     return entries | others, shards.local_state(name, param, entries, pipeline)

@@ -1,6 +1,5 @@
 """Adafactor."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,7 +23,7 @@ def _scales(
         scales = (rows * columns).clamp_min(floor).reciprocal()
         return scales, (squares * scales).sum()
     height, sums = max(1, _CACHED // columns.numel()), []
-    rows, columns, ceiling = rows.reciprocal(), columns.reciprocal(), 1 / floor if floor else math.inf
+    rows, columns, ceiling = rows.reciprocal(), columns.reciprocal(), 1 / floor
     for band, its_rows in zip(squares.split(height, -2), rows.split(height, -2), strict=True):
         scales = (its_rows * columns).clamp_max_(ceiling)
         sums.append(band.mul_(scales).sum())
@@ -70,6 +69,8 @@ class Adafactor(StagedRule):
         squares = [values["squares"] for values, _ in wholes]
         dtype, ndim, count = squares[0].dtype, squares[0].ndim, max(1, squares[0].numel())
         eps = torch.finfo(dtype).eps if self.eps[0] is None else self.eps[0]
+        # A smaller floor would be 0 in this dtype, and a row without gradient would get 0 / 0.
+        eps, floor = (ops.maximum(value, torch.finfo(dtype).tiny) for value in (eps, eps * eps))
         weights = (steps**self.beta2_decay).to(dtype).reshape(-1, *[1] * ndim)
 
         def averaged(name: str, latest: list[torch.Tensor]) -> torch.Tensor:
@@ -77,13 +78,13 @@ class Adafactor(StagedRule):
 
         if ndim < 2:
             new = {"variance": averaged("variance", squares)}
-            parts = zip(squares, (1 / new["variance"].clamp_min(eps * eps)), strict=True)
+            parts = zip(squares, (1 / new["variance"].clamp_min(floor)), strict=True)
             found = [(scales, (each * scales).sum()) for each, scales in parts]
         else:
             rows = averaged("row_var", [each.mean(-1, keepdim=True) for each in squares])
             columns = averaged("col_var", [each.mean(-2, keepdim=True) for each in squares])
             new, shares = {"row_var": rows, "col_var": columns}, rows / rows.mean(-2, keepdim=True).clamp_min(eps)
-            found = [_scales(*each, eps * eps) for each in zip(squares, shares, columns, strict=True)]
+            found = [_scales(*each, floor) for each in zip(squares, shares, columns, strict=True)]
         sizes = ops.maximum(torch.stack([norm(values["param"]) for values, _ in wholes]) / count**0.5, self.eps[1])
         excess = ops.sqrt(torch.stack([total for _, total in found]) / count) / self.d
         factors = sizes * ops.minimum(self.lr, ops.rsqrt(steps)) / ops.maximum(excess, 1)
@@ -93,5 +94,6 @@ class Adafactor(StagedRule):
         ]
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+        self._require_stages(state)
         direction = (-grad if self.maximize else grad) * ops.sqrt(state["scales"])
         return decayed(param, self.lr, self.weight_decay) - state["factor"] * direction, {}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from steepest import ops
 from steepest.graph import Value
-from steepest.rules import _checks
+from steepest.rules import _averages, _checks
 from steepest.rules._base import Rule, Slot, Slots, Update
 from steepest.rules._terms import descent, is_zero, mean_square
 
@@ -26,7 +26,7 @@ class Adagrad(Rule):
         _checks.non_negative(initial_accumulator_value=self.initial_accumulator_value, eps_root=self.eps_root)
 
     def slots(self) -> dict[str, Slot]:
-        return {"sum": Slot(init=self.initial_accumulator_value, holds="squared")}
+        return {"sum": _averages.Slot16(init=self.initial_accumulator_value, holds="squared")}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay)
@@ -56,7 +56,9 @@ class Adadelta(Rule):
         _checks.fraction(rho=self.rho)
 
     def slots(self) -> dict[str, Slot]:
-        return {"square_avg": Slot(holds="squared"), "acc_delta": Slot(holds="squared")}
+        # The ratio of the two makes the step, which goes back into acc_delta: an error outlasts rho by far.
+        slot = _averages.Slot32 if _averages.is_above(self.rho, 0.95) else _averages.Slot16
+        return {"square_avg": slot(holds="squared"), "acc_delta": slot(holds="squared")}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay)
@@ -83,10 +85,10 @@ class RMSprop(Rule):
         _checks.fraction(alpha=self.alpha)
 
     def slots(self) -> dict[str, Slot]:
-        momentum = {} if is_zero(self.momentum) else {"momentum_buffer": Slot()}
+        momentum = {} if is_zero(self.momentum) else {"momentum_buffer": _averages.momentum(self.momentum)}
         if self.centered:  # the variance is a small difference of these two, which rounding would swamp
             return {"square_avg": Slot(holds="exact")} | momentum | {"grad_avg": Slot(holds="exact")}
-        return {"square_avg": Slot(holds="squared")} | momentum
+        return {"square_avg": _averages.magnitude(self.alpha)} | momentum
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay)
@@ -99,3 +101,6 @@ class RMSprop(Rule):
         if "momentum_buffer" in state:
             direction = new["momentum_buffer"] = self.momentum * state["momentum_buffer"] + direction
         return param - self.lr * direction, new
+
+    def _needs_finite_squares(self) -> bool:
+        return self.centered

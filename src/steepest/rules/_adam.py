@@ -4,9 +4,13 @@ from dataclasses import dataclass
 
 from steepest import ops
 from steepest.graph import Value
-from steepest.rules import _checks
+from steepest.rules import _averages, _checks
 from steepest.rules._base import Rule, Slot, Slots, Update
 from steepest.rules._terms import decayed, descent, mean_square
+
+
+def adam_slots(betas: tuple[Value, Value]) -> dict[str, Slot]:
+    return {"exp_avg": _averages.momentum(betas[0]), "exp_avg_sq": _averages.magnitude(betas[1])}
 
 
 def adam_moments(grad: Value, state: Slots, betas: tuple[Value, Value]) -> dict[str, Value]:
@@ -36,7 +40,7 @@ class Moments(Rule):
         _checks.betas(self.betas)
 
     def slots(self) -> dict[str, Slot]:
-        return {"exp_avg": Slot(), "exp_avg_sq": Slot(holds="squared")}
+        return adam_slots(self.betas)
 
     def _moments(self, grad: Value, state: Slots) -> dict[str, Value]:
         return adam_moments(grad, state, self.betas)
@@ -63,7 +67,10 @@ class Adam(Moments):
         _checks.non_negative(eps_root=self.eps_root)
 
     def slots(self) -> dict[str, Slot]:
-        return super().slots() | ({"max_exp_avg_sq": Slot(holds="squared")} if self.amsgrad else {})
+        if not self.amsgrad:
+            return super().slots()
+        # The maximum never forgets, and it would keep the highest noise of the average too.
+        return super().slots() | {name: _averages.Slot16(holds="squared") for name in ("exp_avg_sq", "max_exp_avg_sq")}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay, self.decoupled_weight_decay)
@@ -93,7 +100,7 @@ class Adamax(Moments):
     maximize: bool = False
 
     def slots(self) -> dict[str, Slot]:
-        return {"exp_avg": Slot(), "exp_inf": Slot(holds="positive")}
+        return {"exp_avg": _averages.momentum(self.betas[0]), "exp_inf": _averages.magnitude(self.betas[1], "positive")}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         beta1, beta2 = self.betas

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from steepest import ops
 from steepest.graph import Value
-from steepest.rules import _checks
+from steepest.rules import _averages, _checks
 from steepest.rules._base import Rule, Slot, Slots, Update
 from steepest.rules._terms import decayed, mean_square, warmed
 
@@ -27,7 +27,8 @@ class AdEMAMix(Rule):
         _checks.betas(self.betas, 3)
 
     def slots(self) -> dict[str, Slot]:
-        return {"exp_avg_fast": Slot(), "exp_avg_slow": Slot(), "exp_avg_sq": Slot(holds="squared")}
+        fast, slow = _averages.momentum(self.betas[0]), _averages.momentum(self.betas[2])
+        return {"exp_avg_fast": fast, "exp_avg_slow": slow, "exp_avg_sq": _averages.magnitude(self.betas[1])}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         beta1, beta2, beta3 = self.betas

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
 import torch
 
@@ -27,6 +27,7 @@ class Slot:
     init: float | torch.Tensor | Callable[[torch.Tensor], Value] = 0.0
     scalar: bool = False
     holds: Literal["signed", "positive", "squared", "exact"] = "signed"
+    _narrowest: ClassVar[torch.dtype] = torch.int8
 
     def __post_init__(self) -> None:
         if self.holds not in ("signed", "positive", "squared", "exact"):
@@ -48,6 +49,14 @@ class Rule(abc.ABC):
     @abc.abstractmethod
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         """Return the new parameter and the new value of every slot. `step` counts from 1."""
+
+    def _needs_count(self) -> bool:
+        """Whether a checkpoint without a count of steps is incomplete."""
+        return True
+
+    def _needs_finite_squares(self) -> bool:
+        """Whether a gradient whose square overflows would make a NaN, as in inf / inf. It is then capped."""
+        return False
 
     def _takes_sparse(self) -> bool:
         """Whether a sparse gradient is accepted."""

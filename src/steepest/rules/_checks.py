@@ -14,7 +14,7 @@ def require(test: Callable[[Value], bool], wanted: str, **values: Value) -> None
         if isinstance(value, torch.Tensor):
             if value.numel() != 1:
                 raise ValueError(f"{name} must be one number, got a tensor of shape {tuple(value.shape)}")
-            if _unreadable(value):
+            if unreadable(value):
                 continue
         elif torch.compiler.is_compiling():
             continue
@@ -26,7 +26,7 @@ def require(test: Callable[[Value], bool], wanted: str, **values: Value) -> None
             raise ValueError(f"{name} must be {wanted}, got {value!r}")
 
 
-def _unreadable(tensor: torch.Tensor) -> bool:
+def unreadable(tensor: torch.Tensor) -> bool:
     """A learned or traced hyperparameter has no value to check."""
     return (
         torch.compiler.is_compiling()

@@ -29,5 +29,6 @@ class LAMB(Moments, StagedRule):
         return [{"factor": ops.where(ok, weight, 1) / ops.where(ok, update, 1)} for ok, weight, update in trusted]
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+        self._require_stages(state)
         direction = self._prepare(param, grad, state, step)["direction"]  # cheaper to compute again than to read
         return param - self.lr * state["factor"] * direction, self._moments(grad, state)

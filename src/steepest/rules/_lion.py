@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from steepest import ops
 from steepest.graph import Value
-from steepest.rules import _checks
+from steepest.rules import _averages, _checks
 from steepest.rules._base import Rule, Slot, Slots, Update
 from steepest.rules._terms import decayed
 
@@ -22,7 +22,7 @@ class Lion(Rule):
         _checks.betas(self.betas)
 
     def slots(self) -> dict[str, Slot]:
-        return {"exp_avg": Slot()}
+        return {"exp_avg": _averages.momentum(self.betas[1], int8_limit=0.99)}  # no divisor adds its own noise
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         direction = ops.sign(ops.lerp(grad, state["exp_avg"], self.betas[0]))

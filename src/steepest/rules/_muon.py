@@ -9,8 +9,8 @@ import torch
 
 from steepest import ops
 from steepest.graph import Value
-from steepest.rules import _checks
-from steepest.rules._adam import adam_direction, adam_moments
+from steepest.rules import _averages, _checks
+from steepest.rules._adam import adam_direction, adam_moments, adam_slots
 from steepest.rules._base import Slot, Slots, Update
 from steepest.rules._staged import Shape, StagedRule, Tensors, Whole
 from steepest.rules._terms import decayed
@@ -74,9 +74,7 @@ class Muon(StagedRule):
         _checks.betas(self.adamw_betas, name="adamw_betas")
 
     def slots(self) -> dict[str, Slot]:
-        return (
-            {"momentum_buffer": Slot()} if self.use_muon else {"exp_avg": Slot(), "exp_avg_sq": Slot(holds="squared")}
-        )
+        return {"momentum_buffer": _averages.momentum(self.momentum)} if self.use_muon else adam_slots(self.adamw_betas)
 
     def _is_staged(self, shape: Shape) -> bool:
         if self.use_muon and len(shape) < 2:
@@ -85,6 +83,9 @@ class Muon(StagedRule):
                 "pass the whole model, or put it in a group with use_muon=False"
             )
         return self.use_muon
+
+    def _needs_count(self) -> bool:
+        return not self.use_muon
 
     def _buffer(self, grad: Value, state: Slots) -> Value:
         return ops.lerp(state["momentum_buffer"], grad, 1 - self.momentum)
@@ -103,6 +104,7 @@ class Muon(StagedRule):
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         param = decayed(param, self.lr, self.weight_decay)
         if self.use_muon:
+            self._require_stages(state)
             return param - self.lr * state["factor"] * state["direction"], {
                 "momentum_buffer": self._buffer(grad, state)
             }

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from steepest import ops
 from steepest.graph import Value
-from steepest.rules import _checks
+from steepest.rules import _averages, _checks
 from steepest.rules._base import Rule, Slot, Slots, Update
 from steepest.rules._terms import mean_square, warmed
 
@@ -32,7 +32,8 @@ class ScheduleFreeAdamW(Rule):
 
     def slots(self) -> dict[str, Slot]:
         history = {"lr_max": Slot(scalar=True), "weight_sum": Slot(scalar=True)}
-        return history | {"z": Slot(init=lambda param: param, holds="exact"), "exp_avg_sq": Slot(holds="squared")}
+        z = Slot(init=lambda param: param, holds="exact")
+        return history | {"z": z, "exp_avg_sq": _averages.magnitude(self.betas[1])}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         beta1, beta2 = self.betas

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from steepest import ops
 from steepest.graph import Value
-from steepest.rules import _checks
+from steepest.rules import _averages, _checks
 from steepest.rules._base import Rule, Slot, Slots, Update
 from steepest.rules._terms import descent, is_zero
 
@@ -28,7 +28,7 @@ class SGD(Rule):
             _checks.require(lambda value: value == 0, "0 with nesterov=True", dampening=self.dampening)
 
     def slots(self) -> dict[str, Slot]:
-        return {} if is_zero(self.momentum) else {"momentum_buffer": Slot()}
+        return {} if is_zero(self.momentum) else {"momentum_buffer": _averages.momentum(self.momentum)}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay)
@@ -38,6 +38,9 @@ class SGD(Rule):
         buffer = self.momentum * state["momentum_buffer"] + ops.where(step > 1, 1 - self.dampening, 1) * grad
         direction = grad + self.momentum * buffer if self.nesterov else buffer
         return param - self.lr * direction, {"momentum_buffer": buffer}
+
+    def _needs_count(self) -> bool:
+        return False  # torch's has none: its buffer, or the lack of one, tells whether this is the first step
 
     def _takes_sparse(self) -> bool:
         return True

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from steepest import ops
-from steepest.graph import Value
+from steepest.graph import Value, widest_float
 from steepest.rules import _checks
 from steepest.rules._adam import Moments
 from steepest.rules._base import Slots, Update
@@ -21,6 +21,23 @@ def _rotated(matrix: torch.Tensor, bases: Sequence[torch.Tensor | None], back: b
     left, right = bases
     matrix = matrix if left is None else (left if back else left.mT) @ matrix
     return matrix if right is None else matrix @ (right.mT if back else right)
+
+
+def _decomposable(matrix: torch.Tensor) -> torch.Tensor:
+    """In float64, and finite. In float32, LAPACK fails or gives NaN on the low ranks that unused embeddings cause."""
+    device = matrix.device if widest_float(matrix.device) == torch.float64 else "cpu"
+    return matrix.nan_to_num(0, 0, 0).to(device).double()
+
+
+def _eigenvectors(matrix: torch.Tensor) -> torch.Tensor:
+    """As columns, the largest eigenvalue's first."""
+    vectors: torch.Tensor = torch.linalg.eigh(_decomposable(matrix)).eigenvectors
+    return vectors.flip(1).to(matrix)
+
+
+def _orthonormalized(matrix: torch.Tensor) -> torch.Tensor:
+    columns: torch.Tensor = torch.linalg.qr(_decomposable(matrix)).Q
+    return columns.to(matrix)
 
 
 @dataclass(frozen=True)
@@ -81,16 +98,17 @@ class SOAP(Moments, StagedRule):
                 continue
             new[side] = ops.lerp(grad.mT @ grad if dim else grad @ grad.mT, values[side], beta)
             if step == 1:
-                basis = torch.linalg.eigh(new[side].nan_to_num()).eigenvectors.flip(1)
+                basis = _eigenvectors(new[side])
             elif (step - 1) % self.precondition_frequency == 0:  # one power iteration, the largest directions first
                 stretched = new[side] @ basis
                 order = (basis * stretched).sum(0).argsort(descending=True, stable=True)
-                basis, variance = torch.linalg.qr(stretched[:, order]).Q, variance.index_select(dim, order)
+                basis, variance = _orthonormalized(stretched[:, order]), variance.index_select(dim, order)
             new[f"{side}_basis"] = basis
         shape = values["grad"].shape
         return new | {"direction": direction.reshape(shape), "variance": variance.reshape(shape)}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+        self._require_stages(state)
         new = self._moments(grad, state)
         if "direction" not in state:
             return decayed(param, self.lr, self.weight_decay) - self.lr * self._direction(new, step), new

@@ -8,11 +8,13 @@ from typing import ClassVar, NamedTuple
 import torch
 
 from steepest import ops
-from steepest.graph import Value
+from steepest.graph import TraceError, Value
 from steepest.rules._base import Rule, Slots
 
 Tensors = Mapping[str, torch.Tensor]
 Shape = tuple[int, ...]
+STAGES_RAN = "<stages ran>"
+"""A key of the `state` that the engine hands to a staged rule's `update`, and that another rule's state lacks."""
 
 
 class Whole(NamedTuple):
@@ -40,6 +42,17 @@ class StagedRule(Rule):
     def _shapes(self, shape: Shape) -> dict[str, Shape]:
         """Those of the shaped slots that a parameter of `shape` has."""
         return {}
+
+    def _needs_finite_squares(self) -> bool:
+        return True
+
+    def _require_stages(self, state: Slots) -> None:
+        if STAGES_RAN not in state:
+            name = type(self).__name__
+            raise TraceError(
+                f"{name}.update cannot be called by another rule: {name} needs whole tensors, and a rule of your own "
+                f"is elementwise. Subclass rules.{name}, or give it parameters of its own"
+            )
 
     @abc.abstractmethod
     def _prepare(self, param: Value, grad: Value, state: Slots, step: Value) -> Slots:

@@ -13,6 +13,8 @@ STORAGE = {
     torch.float32: "float",
     torch.float16: "half",
     torch.bfloat16: "i16",
+    torch.int64: "i64",
+    torch.int32: "i32",
     torch.int16: "i16",
     torch.int8: "i8",
 }
@@ -115,6 +117,20 @@ def store(f: Function, dtype: torch.dtype, pointer: Val, index: Val | int, value
             "trunc", f.select(f.binary("fcmp uno", value, value), constant(bits.type, 0x7FC0), rounded), "i16"
         )
     f.store(value, pointer, index)
+
+
+def load_scalar(f: Function, dtype: torch.dtype, pointer: Val) -> Val:
+    """A tensor's one number as a float64. Here an integer is a count, and not bits."""
+    if dtype.is_floating_point:
+        return load(f, dtype, pointer, 0, F64)
+    return f.cast("sitofp", f.load(Type(STORAGE[dtype]), pointer), "double")
+
+
+def store_scalar(f: Function, dtype: torch.dtype, pointer: Val, value: Val) -> None:
+    if dtype.is_floating_point:
+        store(f, dtype, pointer, 0, value)
+    else:
+        f.store(f.cast("fptosi", value, STORAGE[dtype]), pointer)
 
 
 def to_coefficient(f: Function, value: Val) -> Val:

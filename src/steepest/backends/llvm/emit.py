@@ -168,9 +168,9 @@ def _prologue(row: _Row, program: Program) -> None:
         elif node.op == "place":
             values[node] = f.cast("trunc", row.word(I64, table.PLACE), "i32")
         elif node.op == "load":
-            values[node] = arithmetic.load(
-                f, node.detail.dtype, row.address(program.columns.index(node.detail)), 0, F64
-            )
+            values[node] = arithmetic.load_scalar(f, node.detail.dtype, row.address(program.columns.index(node.detail)))
+        elif node.op == "sample":
+            values[node] = _sample(row, program, *node.detail)
         else:
             values[node] = arithmetic.operate(f, node, [values[arg] for arg in node.args], F64)
     coefficients = row.coefficients(program)
@@ -178,10 +178,20 @@ def _prologue(row: _Row, program: Program) -> None:
         f.store(arithmetic.to_coefficient(f, values[node]), coefficients, place)
 
 
+def _sample(row: _Row, program: Program, numerator: int, denominator: int) -> Val:
+    f, size = row.f, row.word(I64, table.SIZE)
+    value = f.local(F64)
+    f.store(constant(F64, 0), value)
+    with f.when(f.binary("icmp sgt", size, 0)):
+        index = f.binary("udiv", f.binary("mul", size, numerator), denominator)
+        f.store(arithmetic.load(f, program.columns[0].dtype, row.address(0), index, F64), value)
+    return f.load(F64, value)
+
+
 def _store_scalars(row: _Row, program: Program) -> None:
     for column, node in program.scalar_stores.items():
         value = row.f.load(F64, row.coefficients(program), program.coefficients[node])
-        arithmetic.store(row.f, column.dtype, row.address(program.columns.index(column)), 0, value)
+        arithmetic.store_scalar(row.f, column.dtype, row.address(program.columns.index(column)), value)
 
 
 def _chunk(row: _Row, program: Program, unit: int, start: Val, count: Val, addresses: dict[Column, Val]) -> None:

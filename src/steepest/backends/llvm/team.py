@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from steepest.interrupts import on_interrupt
+
 T = TypeVar("T")
 _forked = False
 
@@ -69,13 +71,10 @@ def _run_on_pool(work: Callable[[], None], helpers: int) -> None:
         for seat in seats:
             seat.acquire()  # waits for a helper at work, and shuts out one that has not begun
 
-    try:
+    with on_interrupt(finish):
         for seat in seats:
             _pool().submit(assist, seat)
         finish()
-    except BaseException:  # Ctrl-C: a step that has begun is finished
-        finish()
-        raise
 
 
 def fork_safe(work: Callable[[], T]) -> T:

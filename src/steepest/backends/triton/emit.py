@@ -21,6 +21,8 @@ _STORAGE = {
     torch.float32: "tl.float32",
     torch.float16: "tl.float16",
     torch.bfloat16: "tl.uint16",  # converted by hand, because the interpreter's conversion truncates
+    torch.int64: "tl.int64",
+    torch.int32: "tl.int32",
     torch.int16: "tl.int16",
     torch.int8: "tl.int8",
 }
@@ -133,12 +135,20 @@ def prologue(program: Program) -> str:
             return f"tl.load(shared_ + {node.detail})"
         if node.op == "load":
             pointer = _pointer(_address(program, node.detail), _STORAGE[node.detail.dtype])
+            if not node.detail.dtype.is_floating_point:
+                return f"tl.load({pointer}).to(tl.float64)"
             return _loaded(node.detail.dtype, f"tl.load({pointer})", "tl.float64")
+        if node.op == "sample":
+            grad, size = program.columns[0], f"tl.load(words + {table.SIZE})"
+            element = "{} + {} * {} // {}".format(
+                _pointer(_address(program, grad), _STORAGE[grad.dtype]), size, *node.detail
+            )
+            return _loaded(grad.dtype, f"tl.load({element}, mask={size} > 0, other=0)", "tl.float64")
         return None
 
     names = {node: f"v{index}" for index, node in enumerate(program.prologue)}
     lines = [
-        *_pointers(rows="int64", numbers="float64", shared="float64", coefficients="float64"),
+        *_pointers(rows="int64", moving="int64", numbers="float64", shared="float64", coefficients="float64"),
         # Spare lanes repeat the last row, and store the same values.
         f"row = tl.minimum(tl.program_id(0) * {PROLOGUE_ROWS} + tl.arange(0, {PROLOGUE_ROWS}), count - 1).to(tl.int64)",
         f"words = rows_ + row * {table.row_words(program)}",
@@ -148,7 +158,7 @@ def prologue(program: Program) -> str:
             for node, place in program.coefficients.items()
         ),
     ]
-    return _kernel("steepest_prologue", "rows, count, numbers, shared, coefficients", lines)
+    return _kernel("steepest_prologue", "rows, count, numbers, moving, shared, coefficients", lines)
 
 
 def body(program: Program) -> str:

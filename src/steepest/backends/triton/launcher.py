@@ -16,11 +16,11 @@ _prologue, _body, _squares = functools.cache(emit.prologue), functools.cache(emi
 
 
 class _Call(NamedTuple):
-    """A launch. The address of a place in the head goes between its arguments."""
+    """A launch. The addresses of places in the head go between its arguments."""
 
     launch: runtime.Launch
     before: tuple[int, ...]
-    offset: int | None
+    offsets: tuple[int, ...]
     after: tuple[int, ...]
 
 
@@ -84,11 +84,8 @@ class Launcher(table.Launcher):
             floats = self._sent.view(torch.float64)
             torch._foreach_copy_([floats[index] for index, _ in numbers], [number for _, number in numbers], True)
         head = self._sent.data_ptr()
-        for launch, before, offset, after in calls:
-            if offset is None:
-                launch(*before, *after, stream=stream)
-            else:
-                launch(*before, head + offset, *after, stream=stream)
+        for launch, before, offsets, after in calls:
+            launch(*before, *[head + offset for offset in offsets], *after, stream=stream)
 
     def _staged(self, array: np.ndarray) -> torch.Tensor:
         tensor = torch.from_numpy(array)
@@ -112,10 +109,10 @@ class Launcher(table.Launcher):
         calls = []
         for batch, (rows, owners), moving in zip(self._batches, tables, self._moving, strict=True):
             launch = runtime.launch_of(_squares(batch.program.columns[0].dtype), len(owners), self._device)
-            calls.append(_Call(launch, (self._kept(rows), self._kept(owners)), moving, (place,)))
+            calls.append(_Call(launch, (self._kept(rows), self._kept(owners)), (moving,), (place,)))
             place += 8 * len(owners)
         launch = runtime.launch_of(emit.root_of_sum(), 1, self._device)
-        return [*calls, _Call(launch, (partials, chunks), None, (self.shared.data_ptr(),))]
+        return [*calls, _Call(launch, (partials, chunks), (), (self.shared.data_ptr(),))]
 
     @functools.cached_property
     def _step_calls(self) -> list[_Call]:
@@ -125,6 +122,6 @@ class Launcher(table.Launcher):
             address, coefficients = self._kept(words), self._kept(len(rows) * len(program.coefficients))
             prologue = runtime.launch_of(_prologue(program), -(-len(rows) // emit.PROLOGUE_ROWS), self._device)
             body = runtime.launch_of(_body(program), len(owners), self._device)
-            calls.append(_Call(prologue, (address, len(rows)), 0, (self.shared.data_ptr(), coefficients)))
-            calls.append(_Call(body, (address, self._kept(owners)), moving, (coefficients,)))
+            calls.append(_Call(prologue, (address, len(rows)), (0, moving), (self.shared.data_ptr(), coefficients)))
+            calls.append(_Call(body, (address, self._kept(owners)), (moving,), (coefficients,)))
         return calls

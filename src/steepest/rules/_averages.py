@@ -1,0 +1,42 @@
+"""Slots with a long memory.
+
+A slot gathers the rounding noise of all the steps that it remembers, so a long memory needs more bits than
+`state_dtype` may ask for. The limits here keep that noise near or under a tenth of the slot.
+"""
+
+from typing import Literal
+
+import torch
+
+from steepest.graph import Value
+from steepest.rules import _checks
+from steepest.rules._base import Slot
+
+
+class Slot16(Slot):
+    """Never narrower than bfloat16."""
+
+    _narrowest = torch.bfloat16
+
+
+class Slot32(Slot):
+    """Never narrower than float32."""
+
+    _narrowest = torch.float32
+
+
+def is_above(decay: Value, limit: float) -> bool:
+    """A decay that cannot be read for free, such as a tensor on a GPU, counts as an ordinary one."""
+    if isinstance(decay, torch.Tensor):
+        return decay.is_cpu and not _checks.unreadable(decay) and bool(decay > limit)
+    return bool(decay > limit)
+
+
+def momentum(decay: Value, int8_limit: float = 0.98) -> Slot:
+    """For a moving average of signed values. Those mostly cancel, and the noise does not."""
+    return Slot32() if is_above(decay, 0.999) else Slot16() if is_above(decay, int8_limit) else Slot()
+
+
+def magnitude(decay: Value, holds: Literal["positive", "squared"] = "squared") -> Slot:
+    """For a moving average or maximum of values that are never negative."""
+    return Slot16(holds=holds) if is_above(decay, 0.999) else Slot(holds=holds)

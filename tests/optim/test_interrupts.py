@@ -1,0 +1,95 @@
+"""An exception from a signal handler leaves no tensor half stepped, and no model half switched."""
+
+import copy
+import itertools
+import signal
+
+import pytest
+
+import steepest
+from tests.compact import assert_identical, same_bits, snapshot
+from tests.interrupting import interrupted
+from tests.support import EVERY, Case, make_params, set_grads, train
+
+SHAPES = [(3, 3), (2, 2)]
+
+
+def restore(optimizer, saved):
+    """In place, so that the next step is a steady one."""
+    params = optimizer.param_groups[0]["params"]
+    for (index, key), value in saved.items():
+        (params[index].detach() if key == "param" else optimizer.state[params[index]][key]).copy_(value)
+
+
+def assert_each_tensor_is_stepped_or_not(optimizer, stride, error=KeyboardInterrupt):
+    before, handler = snapshot(optimizer), signal.getsignal(signal.SIGINT)
+    optimizer.step()
+    after, outcomes = snapshot(optimizer), set()
+    for line in itertools.count(step=stride):
+        restore(optimizer, before)
+        was_interrupted = interrupted(optimizer.step, line, error)
+        found = snapshot(optimizer)
+        for index in {index for index, _ in found}:
+            keys = [key for key in found if key[0] == index]
+            matches = tuple(all(same_bits(found[key], side[key]) for key in keys) for side in (before, after))
+            assert any(matches), line
+            outcomes.add(matches)
+        assert signal.getsignal(signal.SIGINT) is handler
+        if not was_interrupted:
+            break
+    assert outcomes == {(True, False), (False, True)}
+
+
+def steady(case, name, **options):
+    optimizer = case.ours(make_params(shapes=SHAPES), backend=name, **options)
+    train(optimizer, range(2))
+    return optimizer
+
+
+@pytest.mark.parametrize(("name", "stride"), [("llvm", 3), ("torch", 23)])
+@pytest.mark.parametrize("case", EVERY, ids=str)
+def test_ctrl_c_leaves_each_tensor_wholly_before_or_after_the_step_of_any_optimizer(case, name, stride):
+    assert_each_tensor_is_stepped_or_not(steady(case, name, max_grad_norm=1.0, ema_decay=0.9), stride)
+
+
+def test_so_does_another_handlers_exception_at_every_line_of_a_step_over_whole_tensors():
+    assert_each_tensor_is_stepped_or_not(steady(Case("Adafactor", {}), "llvm"), 1, SystemExit)
+
+
+def test_so_does_one_at_every_line_of_a_sparse_step():
+    optimizer = steady(Case("Adagrad", {}), "auto")
+    for param in optimizer.param_groups[0]["params"]:
+        param.grad = param.grad.tril().to_sparse()
+    optimizer.step()
+    assert_each_tensor_is_stepped_or_not(optimizer, 1, SystemExit)
+
+
+def test_ema_weights_gives_the_weights_back_wherever_it_is_interrupted():
+    optimizer = steady(Case("SGD", {"lr": 1.0}), "auto", ema_decay=0.5)
+    before = snapshot(optimizer)
+
+    def evaluate():
+        with optimizer.ema_weights():
+            pass
+
+    for line in itertools.takewhile(lambda line: interrupted(evaluate, line), itertools.count()):
+        assert_identical(snapshot(optimizer), before)
+        assert not optimizer._stepper.averaging, line
+    assert line > 20
+
+
+def test_schedule_frees_weights_are_all_those_of_its_mode_wherever_a_switch_is_interrupted():
+    params = make_params(shapes=SHAPES)
+    start = steepest.ScheduleFreeAdamW(params, lr=0.5)
+    for step in range(3):
+        set_grads(params, step)
+        start.step()
+    switched = copy.deepcopy(start)
+    switched.eval()
+    expected = {True: snapshot(start), False: snapshot(switched)}
+    for line in itertools.count():
+        optimizer = copy.deepcopy(start)
+        if not interrupted(optimizer.eval, line):
+            break
+        assert_identical(snapshot(optimizer), expected[optimizer.param_groups[0]["train_mode"]])
+    assert line > 20
