@@ -9,13 +9,14 @@ from steepest.backends.llvm.arithmetic import STORAGE
 from steepest.backends.llvm.ir import F64, I32, VOID, Function, Type, Val, constant
 from steepest.graph import BLOCK, Column, Kind, Level, Node, Program, ordered
 
-_PREFETCH_BYTES = 512
+CACHE_LINE = 64
+_PREFETCH_BYTES = 320
 
 
 def prefetch(f: Function, pointer: Val, index: Val, dtype: torch.dtype, lanes: int) -> None:
     """The processor's own prefetcher stops at each page's end. A prefetch past the tensor's end cannot fault."""
     here = f.at(pointer, STORAGE[dtype], index)
-    for line in range(0, lanes * dtype.itemsize, 64):
+    for line in range(0, lanes * dtype.itemsize, CACHE_LINE):
         read, keep, data = (constant(I32, flag) for flag in (0, 3, 1))
         f.external(VOID, "llvm.prefetch.p0", f.at(here, "i8", _PREFETCH_BYTES + line), read, keep, data)
 

@@ -138,7 +138,10 @@ def norm(dtype: torch.dtype, target: Target) -> str:
 def step(program: Program, target: Target) -> str:
     """`serial` is the prologue of every row. `worker` then runs the body."""
     module = _module(target)
-    floats = Type(STORAGE[program.dtype], 2 * target.vector_bytes // program.dtype.itemsize)
+    # Two vectors at a time hide the arithmetic's latency. But where memory is the limit, more than one cache line
+    # of each tensor at a time is a tenth slower.
+    width = 2 * target.vector_bytes if program.has_blocks else min(2 * target.vector_bytes, body.CACHE_LINE)
+    floats = Type(STORAGE[program.dtype], width // program.dtype.itemsize)
     columns = [column for column in program.columns if column.level > Level.TENSOR]
     with module.function("serial", PTR) as f, f.loop(0, _field(f, I64, Job.ROW_COUNT)) as index:
         _prologue(_Row(f, index), program)
