@@ -4,8 +4,9 @@ The names here, and those of the modules among them, are the public interface.
 """
 
 from steepest import functional, ops, recipes, rules, schedules
-from steepest.functional._init import init_normal_
+from steepest.functional.first_weights import init_normal_
 from steepest.groups import param_groups
+from steepest.moved import keep_old_names as _keep_old_names
 from steepest.optim.backward import step_in_backward
 from steepest.optim.classic import (
     ASGD,
@@ -59,3 +60,5 @@ __all__ = [
     "schedules",
     "step_in_backward",
 ]
+
+_keep_old_names()

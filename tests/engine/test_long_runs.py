@@ -7,7 +7,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 import steepest
-from steepest.rules import _averages
+from steepest.rules import averages
 from tests.support import Case, make_params, train
 
 SIZE = 4096
@@ -97,7 +97,7 @@ def test_a_long_memory_keeps_more_bits_and_explain_says_so(backend, case, dtypes
 def test_a_checkpoint_that_holds_such_a_slot_in_8_bits_is_widened(name, key, distributed, monkeypatch, tmp_path):
     model = torch.nn.Linear(64, 64, bias=False)
     with monkeypatch.context() as patch:
-        for slot in (_averages.Slot16, _averages.Slot32):
+        for slot in (averages.Slot16, averages.Slot32):
             patch.setattr(slot, "_narrowest", torch.int8)
         old = getattr(steepest, name)(model, state_dtype=torch.int8)
         train(old, range(2))

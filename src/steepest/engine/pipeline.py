@@ -12,9 +12,9 @@ import torch
 from steepest import graph, ops
 from steepest.engine import fields, storage
 from steepest.graph import Column, Kind, Level, Node, Program, TraceError, Value
-from steepest.rules import Rule, Slot, _checks
-from steepest.rules._staged import STAGES_RAN, StagedRule
-from steepest.rules._terms import is_zero
+from steepest.rules import Rule, Slot, checks
+from steepest.rules.staged import STAGES_RAN, StagedRule
+from steepest.rules.terms import is_zero
 
 PARAM, GRAD = "<param>", "<grad>"  # beside the keys of the state, which no slot can then collide with
 STEP, EMA, EMA_STARTED, RESIDUAL = "step", "ema", "ema_started", "param_residual"
@@ -57,7 +57,7 @@ class Gate:
         if max_grad_norm is None or is_zero(max_grad_norm):
             return Gate(None, bool(skip_nonfinite), loss_scaled)
         if not isinstance(max_grad_norm, torch.Tensor):
-            _checks.require(
+            checks.require(
                 lambda norm: norm is not True and norm > 0, "0 or more, or None", max_grad_norm=max_grad_norm
             )
         return Gate(max_grad_norm, bool(skip_nonfinite), loss_scaled)

@@ -12,7 +12,7 @@ from steepest.engine.plan import Plan
 from steepest.engine.routing import Item, Route
 from steepest.graph import Value
 from steepest.rules import Rule, Slot
-from steepest.rules._base import Slots, Update
+from steepest.rules.base import Slots, Update
 
 _SIZES = (3, 40_000)  # a masked chunk alone, and full ones of both kernels
 

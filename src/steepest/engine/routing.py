@@ -12,7 +12,7 @@ from steepest.backends.table import Launcher
 from steepest.engine import layout
 from steepest.engine.pipeline import CODES
 from steepest.rules import Rule
-from steepest.rules._staged import StagedRule
+from steepest.rules.staged import StagedRule
 
 BACKENDS = ("auto", "llvm", "triton", "torch")
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

@@ -15,7 +15,7 @@ from steepest.engine.pipeline import FACTOR, GIVEN, PREPARED, STEP, Pipeline, Si
 from steepest.engine.routing import Item
 from steepest.graph import widest_float
 from steepest.interrupts import on_interrupt
-from steepest.rules._staged import StagedRule, Tensors, Whole
+from steepest.rules.staged import StagedRule, Tensors, Whole
 
 _BATCH = {"cpu": 1 << 21}  # elements at a time: what stays in the cache, and elsewhere what bounds the temporaries
 _LARGEST_BATCH = 1 << 25

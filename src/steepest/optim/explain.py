@@ -12,7 +12,7 @@ from steepest.engine.routing import Item
 from steepest.optim import options, shards
 from steepest.optim.options import Group
 from steepest.optim.stepper import Stepper, named_params
-from steepest.rules._staged import StagedRule
+from steepest.rules.staged import StagedRule
 
 _NAMES_SHOWN = 3
 

@@ -9,7 +9,7 @@ from steepest.groups import final_shape
 from steepest.optim.classic import Betas
 from steepest.optim.optimizer import Optimizer, Params
 from steepest.optim.options import Group, Options
-from steepest.rules import _checks
+from steepest.rules import checks
 
 _NOT_LINEAR = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 
@@ -57,7 +57,7 @@ class Muon(Optimizer):
         rule = rules.Muon(
             lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn, adamw_betas, adamw_eps
         )
-        _checks.non_negative(adamw_lr=adamw_lr)
+        checks.non_negative(adamw_lr=adamw_lr)
         self._adamw_lr = adamw_lr
         if isinstance(params, torch.nn.Module):
             hidden, named = _hidden_matrices(params), list(params.named_parameters())

@@ -9,8 +9,8 @@ import torch
 
 from steepest.engine import fields
 from steepest.engine.pipeline import ROUNDINGS, Gate, Pipeline, Settings
-from steepest.rules import Rule, _checks
-from steepest.rules._staged import StagedRule
+from steepest.rules import Rule, checks
+from steepest.rules.staged import StagedRule
 
 Group = dict[str, Any]
 
@@ -84,7 +84,7 @@ def check_groups(rule: type[Rule], groups: Sequence[Mapping[str, Any]]) -> None:
                 raise ValueError(f"{name} must be True or False, got {group[name]!r}")
         if group["ema_decay"] is not None:
             is_decay = lambda decay: decay is not False and 0 <= decay < 1  # noqa: E731
-            _checks.require(is_decay, "at least 0 and below 1, or None", ema_decay=group["ema_decay"])
+            checks.require(is_decay, "at least 0 and below 1, or None", ema_decay=group["ema_decay"])
     gate_of(groups)
     for group in groups:
         _check_storage(group)

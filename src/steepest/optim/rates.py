@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from steepest.optim.options import Group
-from steepest.rules import _checks
+from steepest.rules import checks
 
 RELATIVE = "relative_lr"
 """The group key that keeps the ratios while every rate is 0: the group's rate when last any was above 0."""
@@ -18,7 +18,7 @@ def remember(group: Group) -> None:
 
 
 def set_largest(groups: Sequence[Group], lr: float) -> None:
-    _checks.non_negative(lr=lr)
+    checks.non_negative(lr=lr)
     if any(group["lr"] > 0 for group in groups):
         for group in groups:
             remember(group)

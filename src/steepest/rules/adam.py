@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from steepest import ops
 from steepest.graph import Value
-from steepest.rules import _averages, _checks
-from steepest.rules._base import Rule, Slot, Slots, Update
-from steepest.rules._terms import decayed, descent, mean_square
+from steepest.rules import averages, checks
+from steepest.rules.base import Rule, Slot, Slots, Update
+from steepest.rules.terms import decayed, descent, mean_square
 
 
 def adam_slots(betas: tuple[Value, Value]) -> dict[str, Slot]:
-    return {"exp_avg": _averages.momentum(betas[0]), "exp_avg_sq": _averages.magnitude(betas[1])}
+    return {"exp_avg": averages.momentum(betas[0]), "exp_avg_sq": averages.magnitude(betas[1])}
 
 
 def adam_moments(grad: Value, state: Slots, betas: tuple[Value, Value]) -> dict[str, Value]:
@@ -36,8 +36,8 @@ class Moments(Rule):
     weight_decay: Value = 0.0
 
     def __post_init__(self) -> None:
-        _checks.non_negative(lr=self.lr, eps=self.eps, weight_decay=self.weight_decay)
-        _checks.betas(self.betas)
+        checks.non_negative(lr=self.lr, eps=self.eps, weight_decay=self.weight_decay)
+        checks.betas(self.betas)
 
     def slots(self) -> dict[str, Slot]:
         return adam_slots(self.betas)
@@ -64,13 +64,13 @@ class Adam(Moments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.non_negative(eps_root=self.eps_root)
+        checks.non_negative(eps_root=self.eps_root)
 
     def slots(self) -> dict[str, Slot]:
         if not self.amsgrad:
             return super().slots()
         # The maximum never forgets, and it would keep the highest noise of the average too.
-        return super().slots() | {name: _averages.Slot16(holds="squared") for name in ("exp_avg_sq", "max_exp_avg_sq")}
+        return super().slots() | {name: averages.Slot16(holds="squared") for name in ("exp_avg_sq", "max_exp_avg_sq")}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay, self.decoupled_weight_decay)
@@ -100,7 +100,7 @@ class Adamax(Moments):
     maximize: bool = False
 
     def slots(self) -> dict[str, Slot]:
-        return {"exp_avg": _averages.momentum(self.betas[0]), "exp_inf": _averages.magnitude(self.betas[1], "positive")}
+        return {"exp_avg": averages.momentum(self.betas[0]), "exp_inf": averages.magnitude(self.betas[1], "positive")}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         beta1, beta2 = self.betas
@@ -121,7 +121,7 @@ class NAdam(Moments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.non_negative(momentum_decay=self.momentum_decay)
+        checks.non_negative(momentum_decay=self.momentum_decay)
 
     def slots(self) -> dict[str, Slot]:
         return {"mu_product": Slot(init=1.0, scalar=True)} | super().slots()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from steepest.engine.autocast import without_autocast
-from steepest.recipes._exact import exact_gradients
+from steepest.recipes.exact import exact_gradients
 
 
 @torch.enable_grad()

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from steepest import ops
 from steepest.graph import Value
-from steepest.rules import _averages, _checks
-from steepest.rules._base import Rule, Slot, Slots, Update
-from steepest.rules._terms import descent, is_zero
+from steepest.rules import averages, checks
+from steepest.rules.base import Rule, Slot, Slots, Update
+from steepest.rules.terms import descent, is_zero
 
 
 @dataclass(frozen=True)
@@ -21,14 +21,14 @@ class SGD(Rule):
     maximize: bool = False
 
     def __post_init__(self) -> None:
-        _checks.non_negative(lr=self.lr, momentum=self.momentum, weight_decay=self.weight_decay)
-        _checks.fraction(dampening=self.dampening)
+        checks.non_negative(lr=self.lr, momentum=self.momentum, weight_decay=self.weight_decay)
+        checks.fraction(dampening=self.dampening)
         if self.nesterov:
-            _checks.require(lambda value: value > 0, "above 0 with nesterov=True", momentum=self.momentum)
-            _checks.require(lambda value: value == 0, "0 with nesterov=True", dampening=self.dampening)
+            checks.require(lambda value: value > 0, "above 0 with nesterov=True", momentum=self.momentum)
+            checks.require(lambda value: value == 0, "0 with nesterov=True", dampening=self.dampening)
 
     def slots(self) -> dict[str, Slot]:
-        return {} if is_zero(self.momentum) else {"momentum_buffer": _averages.momentum(self.momentum)}
+        return {} if is_zero(self.momentum) else {"momentum_buffer": averages.momentum(self.momentum)}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay)
@@ -61,7 +61,7 @@ class ASGD(Rule):
     maximize: bool = False
 
     def __post_init__(self) -> None:
-        _checks.non_negative(lr=self.lr, lambd=self.lambd, alpha=self.alpha, t0=self.t0, weight_decay=self.weight_decay)
+        checks.non_negative(lr=self.lr, lambd=self.lambd, alpha=self.alpha, t0=self.t0, weight_decay=self.weight_decay)
 
     def slots(self) -> dict[str, Slot]:
         return {"eta": Slot(init=self.lr, scalar=True), "mu": Slot(init=1.0, scalar=True), "ax": Slot(holds="exact")}

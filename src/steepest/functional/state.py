@@ -12,8 +12,8 @@ from torch.utils import _pytree
 from steepest.engine import layout, routing
 from steepest.engine.pipeline import STEP, Pipeline
 from steepest.engine.routing import Item
-from steepest.functional import _nest
-from steepest.functional._nest import Nest
+from steepest.functional import nests
+from steepest.functional.nests import Nest
 from steepest.graph import widest_float
 
 
@@ -50,7 +50,7 @@ def pack(params: Nest, given: Sequence[Any], states: Sequence[Mapping[str, Any]]
     def nest(key: str) -> Nest:
         # A shaped slot that a parameter does not have is empty, so that every nest has the same structure.
         values = [state[key] if key in state else state[STEP].new_zeros(0) for state in states]
-        return _nest.rebuild(params, iter([_nest.like(*pair) for pair in zip(given, values, strict=True)]))
+        return nests.rebuild(params, iter([nests.like(*pair) for pair in zip(given, values, strict=True)]))
 
     return State(step=nest(STEP), slots={name: nest(name) for name in _slot_names(pipeline)})
 
@@ -67,15 +67,15 @@ def unpack(params: Nest, grads: Nest, state: State, pipeline: Pipeline, in_place
     if set(state.slots) != set(names):
         raise ValueError(f"state.slots has {list(state.slots)}, but {type(pipeline.rule).__name__} needs {names}")
     scalars = [STEP] + [slot.name for slot in pipeline.slots if slot.scalar]
-    columns = {STEP: _nest.leaves(params, state.step, "state.step", spread=True)}
+    columns = {STEP: nests.leaves(params, state.step, "state.step", spread=True)}
     for name in names:
-        columns[name] = _nest.leaves(params, state.slots[name], f"state.slots[{name!r}]")
-    pairs = zip(_nest.leaves(params, params, "params"), _nest.leaves(params, grads, "grads"), strict=True)
+        columns[name] = nests.leaves(params, state.slots[name], f"state.slots[{name!r}]")
+    pairs = zip(nests.leaves(params, params, "params"), nests.leaves(params, grads, "grads"), strict=True)
     leaves = []
     for place, ((path, given), (grad_path, grad)) in enumerate(pairs):
-        param = _nest.as_tensor(path, given, in_place)
+        param = nests.as_tensor(path, given, in_place)
         if grad is not None:
-            grad = _nest.as_tensor(grad_path, grad)
+            grad = nests.as_tensor(grad_path, grad)
             param = param if in_place else _broadcast(param, grad)
             routing.check(path, param, grad, pipeline.rule)
         entries, shapes = {}, pipeline.shapes(param.shape)
@@ -85,7 +85,7 @@ def unpack(params: Nest, grads: Nest, state: State, pipeline: Pipeline, in_place
                 continue
             if key in pipeline.shaped and key not in shapes:
                 continue
-            entries[key] = _nest.as_tensor(*column[place], in_place)
+            entries[key] = nests.as_tensor(*column[place], in_place)
             if key in shapes:
                 if tuple(entries[key].shape) != shapes[key]:
                     raise ValueError(
@@ -118,7 +118,7 @@ def _scalar(path: str, value: Any, device: torch.device) -> torch.Tensor:
     if isinstance(value, (int, float)):
         return torch.full((), value, dtype=dtype, device=device)
     if not isinstance(value, torch.Tensor):
-        value = _nest.as_tensor(path, np.require(value, float, "W") if _nest.is_numpy(value) else value)
+        value = nests.as_tensor(path, np.require(value, float, "W") if nests.is_numpy(value) else value)
     if value.ndim:
         raise ValueError(f"{path} must be one number, got shape {tuple(value.shape)}")
     return torch.Tensor.to(value, device, dtype)

@@ -9,7 +9,7 @@ import torch
 
 from steepest import ops
 from steepest.graph import TraceError, Value
-from steepest.rules._base import Rule, Slots
+from steepest.rules.base import Rule, Slots
 
 Tensors = Mapping[str, torch.Tensor]
 Shape = tuple[int, ...]

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from steepest import ops
 from steepest.graph import Value
-from steepest.rules import _checks
-from steepest.rules._base import Rule, Slot, Slots, Update
+from steepest.rules import checks
+from steepest.rules.base import Rule, Slot, Slots, Update
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,11 @@ class Rprop(Rule):
     maximize: bool = False
 
     def __post_init__(self) -> None:
-        _checks.non_negative(lr=self.lr)
-        _checks.require(lambda size: size >= 0, "0 or more", **_checks.entries("step_sizes", self.step_sizes, 2))
-        _checks.require(lambda sizes: sizes[0] <= sizes[1], "in rising order", step_sizes=self.step_sizes)
-        _checks.entries("etas", self.etas, 2)
-        _checks.require(lambda etas: 0 < etas[0] < 1 < etas[1], "(a, b) with 0 < a < 1 < b", etas=self.etas)
+        checks.non_negative(lr=self.lr)
+        checks.require(lambda size: size >= 0, "0 or more", **checks.entries("step_sizes", self.step_sizes, 2))
+        checks.require(lambda sizes: sizes[0] <= sizes[1], "in rising order", step_sizes=self.step_sizes)
+        checks.entries("etas", self.etas, 2)
+        checks.require(lambda etas: 0 < etas[0] < 1 < etas[1], "(a, b) with 0 < a < 1 < b", etas=self.etas)
 
     def slots(self) -> dict[str, Slot]:
         return {"prev": Slot(), "step_size": Slot(init=self.lr, holds="exact")}

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from steepest import ops
 from steepest.graph import Value
-from steepest.rules._adam import Moments
-from steepest.rules._base import Slots, Update
-from steepest.rules._staged import StagedRule, Tensors, Whole, norm
+from steepest.rules.adam import Moments
+from steepest.rules.base import Slots, Update
+from steepest.rules.staged import StagedRule, Tensors, Whole, norm
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from steepest import ops
 from steepest.graph import Value
-from steepest.rules import _averages, _checks
-from steepest.rules._base import Rule, Slot, Slots, Update
-from steepest.rules._terms import descent, is_zero, mean_square
+from steepest.rules import averages, checks
+from steepest.rules.base import Rule, Slot, Slots, Update
+from steepest.rules.terms import descent, is_zero, mean_square
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,11 @@ class Adagrad(Rule):
     eps_root: Value = 0.0
 
     def __post_init__(self) -> None:
-        _checks.non_negative(lr=self.lr, lr_decay=self.lr_decay, weight_decay=self.weight_decay, eps=self.eps)
-        _checks.non_negative(initial_accumulator_value=self.initial_accumulator_value, eps_root=self.eps_root)
+        checks.non_negative(lr=self.lr, lr_decay=self.lr_decay, weight_decay=self.weight_decay, eps=self.eps)
+        checks.non_negative(initial_accumulator_value=self.initial_accumulator_value, eps_root=self.eps_root)
 
     def slots(self) -> dict[str, Slot]:
-        return {"sum": _averages.Slot16(init=self.initial_accumulator_value, holds="squared")}
+        return {"sum": averages.Slot16(init=self.initial_accumulator_value, holds="squared")}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay)
@@ -52,12 +52,12 @@ class Adadelta(Rule):
     maximize: bool = False
 
     def __post_init__(self) -> None:
-        _checks.non_negative(lr=self.lr, eps=self.eps, weight_decay=self.weight_decay)
-        _checks.fraction(rho=self.rho)
+        checks.non_negative(lr=self.lr, eps=self.eps, weight_decay=self.weight_decay)
+        checks.fraction(rho=self.rho)
 
     def slots(self) -> dict[str, Slot]:
         # The ratio of the two makes the step, which goes back into acc_delta: an error outlasts rho by far.
-        slot = _averages.Slot32 if _averages.is_above(self.rho, 0.95) else _averages.Slot16
+        slot = averages.Slot32 if averages.is_above(self.rho, 0.95) else averages.Slot16
         return {"square_avg": slot(holds="squared"), "acc_delta": slot(holds="squared")}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
@@ -81,14 +81,14 @@ class RMSprop(Rule):
     maximize: bool = False
 
     def __post_init__(self) -> None:
-        _checks.non_negative(lr=self.lr, eps=self.eps, weight_decay=self.weight_decay, momentum=self.momentum)
-        _checks.fraction(alpha=self.alpha)
+        checks.non_negative(lr=self.lr, eps=self.eps, weight_decay=self.weight_decay, momentum=self.momentum)
+        checks.fraction(alpha=self.alpha)
 
     def slots(self) -> dict[str, Slot]:
-        momentum = {} if is_zero(self.momentum) else {"momentum_buffer": _averages.momentum(self.momentum)}
+        momentum = {} if is_zero(self.momentum) else {"momentum_buffer": averages.momentum(self.momentum)}
         if self.centered:  # the variance is a small difference of these two, which rounding would swamp
             return {"square_avg": Slot(holds="exact")} | momentum | {"grad_avg": Slot(holds="exact")}
-        return {"square_avg": _averages.magnitude(self.alpha)} | momentum
+        return {"square_avg": averages.magnitude(self.alpha)} | momentum
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay)

@@ -3,9 +3,9 @@
 import torch
 
 from steepest.engine import layout
-from steepest.functional import _nest
-from steepest.functional._nest import Nest
-from steepest.rules import _checks
+from steepest.functional import nests
+from steepest.functional.nests import Nest
+from steepest.rules import checks
 
 _PIECE = 1 << 20  # elements drawn at a time
 
@@ -17,11 +17,11 @@ def init_normal_(params: torch.nn.Module | Nest, seed: int, std: float = 1.0) ->
     The values depend on the seed and on the shapes in their order; not on the device, layout or thread count.
     Tied weights are filled once, and torch's global generator is left alone.
     """
-    _checks.non_negative(std=std)
+    checks.non_negative(std=std)
     nest = dict(params.named_parameters()) if isinstance(params, torch.nn.Module) else params
     tensors: dict[object, torch.Tensor] = {}
-    for path, leaf in _nest.leaves(nest, nest, "params"):
-        tensor = _nest.as_tensor(path, leaf, in_place=True)
+    for path, leaf in nests.leaves(nest, nest, "params"):
+        tensor = nests.as_tensor(path, leaf, in_place=True)
         if not layout.is_plain(tensor) or layout.is_expanded(tensor):
             raise ValueError(f"{path} has no plain memory of its own to fill (it is meta, sparse, sharded or expanded)")
         # A transposed tie is the same memory too.

@@ -13,9 +13,9 @@ from steepest.engine import state as engine_state
 from steepest.engine.pipeline import PARAM, Gate, Pipeline, Settings, Signals, program_for
 from steepest.engine.plan import Plan
 from steepest.engine.routing import Item
-from steepest.functional import _nest, _state
-from steepest.functional._nest import Nest
-from steepest.functional._state import Leaf, State
+from steepest.functional import nests
+from steepest.functional.nests import Nest
+from steepest.functional.state import Leaf, State, pack, unpack
 from steepest.rules import Rule
 
 _told: set[str] = set()
@@ -30,9 +30,9 @@ def _pipeline(rule: Rule, max_grad_norm: float | None = None, differentiable: bo
 def init(rule: Rule, params: Nest) -> State:
     """The state before the first update, for any nest of tensors or NumPy arrays."""
     pipeline = _pipeline(rule)
-    leaves = _nest.leaves(params, params, "params")
-    states = [engine_state.fresh(_nest.as_tensor(path, leaf), pipeline) for path, leaf in leaves]
-    return _state.pack(params, [leaf for _, leaf in leaves], states, pipeline)
+    leaves = nests.leaves(params, params, "params")
+    states = [engine_state.fresh(nests.as_tensor(path, leaf), pipeline) for path, leaf in leaves]
+    return pack(params, [leaf for _, leaf in leaves], states, pipeline)
 
 
 def update(
@@ -53,7 +53,7 @@ def update(
         differentiable: Let gradients flow to the parameters, gradients, state and tensor-valued fields of the rule.
     """
     pipeline = _pipeline(rule, max_grad_norm, differentiable)
-    leaves = _state.unpack(params, grads, state, pipeline, in_place=False)
+    leaves = unpack(params, grads, state, pipeline, in_place=False)
     active = [(leaf.item, leaf.grad) for leaf in leaves if leaf.grad is not None]
     if differentiable:
         stepped = _by_operations(pipeline, active)
@@ -65,10 +65,10 @@ def update(
         values = {PARAM: leaf.item.param, **leaf.item.state} if leaf.grad is None else stepped.pop(0)
         new.append(values if differentiable else {key: value.detach() for key, value in values.items()})
     given = [leaf.given for leaf in leaves]
-    new_params = _nest.rebuild(
-        params, iter([_nest.like(old, values[PARAM]) for old, values in zip(given, new, strict=True)])
+    new_params = nests.rebuild(
+        params, iter([nests.like(old, values[PARAM]) for old, values in zip(given, new, strict=True)])
     )
-    return new_params, _state.pack(params, given, new, pipeline)
+    return new_params, pack(params, given, new, pipeline)
 
 
 def update_(rule: Rule, params: Nest, grads: Nest, state: State, *, max_grad_norm: float | None = None) -> None:
@@ -80,9 +80,9 @@ def update_(rule: Rule, params: Nest, grads: Nest, state: State, *, max_grad_nor
 def _update_in_place(rule: Rule, params: Nest, grads: Nest, state: State, max_grad_norm: float | None) -> None:
     pipeline = _pipeline(rule, max_grad_norm)
     with torch.no_grad():
-        leaves: list[Leaf] = _state.unpack(params, grads, state, pipeline, in_place=True)
+        leaves: list[Leaf] = unpack(params, grads, state, pipeline, in_place=True)
     # A count or scalar slot that could not be stepped where it lay is a copy, which takes its place.
-    new = _state.pack(params, [leaf.given for leaf in leaves], [leaf.item.state for leaf in leaves], pipeline)
+    new = pack(params, [leaf.given for leaf in leaves], [leaf.item.state for leaf in leaves], pipeline)
     new.slots |= {slot.name: state.slots[slot.name] for slot in pipeline.slots if not slot.scalar}
     state.step, state.slots = new.step, new.slots
     active = [(leaf.item, leaf.grad) for leaf in leaves if leaf.grad is not None]

@@ -7,10 +7,10 @@ import torch
 
 from steepest import ops
 from steepest.graph import Value
-from steepest.rules import _checks
-from steepest.rules._base import Slots, Update
-from steepest.rules._staged import Shape, StagedRule, Tensors, Whole, norm
-from steepest.rules._terms import decayed
+from steepest.rules import checks
+from steepest.rules.base import Slots, Update
+from steepest.rules.staged import Shape, StagedRule, Tensors, Whole, norm
+from steepest.rules.terms import decayed
 
 _CACHED = 1 << 17  # a band of so many elements stays in a CPU's cache
 
@@ -50,10 +50,10 @@ class Adafactor(StagedRule):
     _READS_PARAM = True
 
     def __post_init__(self) -> None:
-        eps = {name: value for name, value in _checks.entries("eps", self.eps, 2).items() if value is not None}
-        _checks.non_negative(lr=self.lr, weight_decay=self.weight_decay, **eps | {"eps[1]": self.eps[1]})
-        _checks.require(lambda decay: decay <= 0, "0 or less", beta2_decay=self.beta2_decay)
-        _checks.require(lambda d: d >= 1, "1 or more", d=self.d)
+        eps = {name: value for name, value in checks.entries("eps", self.eps, 2).items() if value is not None}
+        checks.non_negative(lr=self.lr, weight_decay=self.weight_decay, **eps | {"eps[1]": self.eps[1]})
+        checks.require(lambda decay: decay <= 0, "0 or less", beta2_decay=self.beta2_decay)
+        checks.require(lambda d: d >= 1, "1 or more", d=self.d)
 
     def _shapes(self, shape: Shape) -> dict[str, Shape]:
         if len(shape) < 2:

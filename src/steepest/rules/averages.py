@@ -9,8 +9,8 @@ from typing import Literal
 import torch
 
 from steepest.graph import Value
-from steepest.rules import _checks
-from steepest.rules._base import Slot
+from steepest.rules import checks
+from steepest.rules.base import Slot
 
 
 class Slot16(Slot):
@@ -28,7 +28,7 @@ class Slot32(Slot):
 def is_above(decay: Value, limit: float) -> bool:
     """A decay that cannot be read for free, such as a tensor on a GPU, counts as an ordinary one."""
     if isinstance(decay, torch.Tensor):
-        return decay.is_cpu and not _checks.unreadable(decay) and bool(decay > limit)
+        return decay.is_cpu and not checks.unreadable(decay) and bool(decay > limit)
     return bool(decay > limit)
 
 

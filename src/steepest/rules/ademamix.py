@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from steepest import ops
 from steepest.graph import Value
-from steepest.rules import _averages, _checks
-from steepest.rules._base import Rule, Slot, Slots, Update
-from steepest.rules._terms import decayed, mean_square, warmed
+from steepest.rules import averages, checks
+from steepest.rules.base import Rule, Slot, Slots, Update
+from steepest.rules.terms import decayed, mean_square, warmed
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,13 @@ class AdEMAMix(Rule):
     weight_decay: Value = 0.0
 
     def __post_init__(self) -> None:
-        _checks.non_negative(lr=self.lr, alpha=self.alpha, eps=self.eps, weight_decay=self.weight_decay)
-        _checks.non_negative(beta3_warmup=self.beta3_warmup or 0, alpha_warmup=self.alpha_warmup or 0)
-        _checks.betas(self.betas, 3)
+        checks.non_negative(lr=self.lr, alpha=self.alpha, eps=self.eps, weight_decay=self.weight_decay)
+        checks.non_negative(beta3_warmup=self.beta3_warmup or 0, alpha_warmup=self.alpha_warmup or 0)
+        checks.betas(self.betas, 3)
 
     def slots(self) -> dict[str, Slot]:
-        fast, slow = _averages.momentum(self.betas[0]), _averages.momentum(self.betas[2])
-        return {"exp_avg_fast": fast, "exp_avg_slow": slow, "exp_avg_sq": _averages.magnitude(self.betas[1])}
+        fast, slow = averages.momentum(self.betas[0]), averages.momentum(self.betas[2])
+        return {"exp_avg_fast": fast, "exp_avg_slow": slow, "exp_avg_sq": averages.magnitude(self.betas[1])}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         beta1, beta2, beta3 = self.betas

@@ -8,11 +8,11 @@ import torch
 
 from steepest import ops
 from steepest.graph import Value, widest_float
-from steepest.rules import _checks
-from steepest.rules._adam import Moments
-from steepest.rules._base import Slots, Update
-from steepest.rules._staged import Shape, StagedRule, Tensors, Whole
-from steepest.rules._terms import decayed, mean_square
+from steepest.rules import checks
+from steepest.rules.adam import Moments
+from steepest.rules.base import Slots, Update
+from steepest.rules.staged import Shape, StagedRule, Tensors, Whole
+from steepest.rules.terms import decayed, mean_square
 
 _SIDES = ("left", "right")
 
@@ -60,9 +60,9 @@ class SOAP(Moments, StagedRule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _checks.require(lambda beta: beta < 1, "below 1", shampoo_beta=self.shampoo_beta)
+        checks.require(lambda beta: beta < 1, "below 1", shampoo_beta=self.shampoo_beta)
         counts = {"precondition_frequency": self.precondition_frequency, "max_precond_dim": self.max_precond_dim}
-        _checks.require(lambda count: count >= 1 and count % 1 == 0, "a whole number, 1 or more", **counts)
+        checks.require(lambda count: count >= 1 and count % 1 == 0, "a whole number, 1 or more", **counts)
 
     def _is_staged(self, shape: Shape) -> bool:
         return bool(self._shapes(shape))

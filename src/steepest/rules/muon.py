@@ -9,11 +9,11 @@ import torch
 
 from steepest import ops
 from steepest.graph import Value
-from steepest.rules import _averages, _checks
-from steepest.rules._adam import adam_direction, adam_moments, adam_slots
-from steepest.rules._base import Slot, Slots, Update
-from steepest.rules._staged import Shape, StagedRule, Tensors, Whole
-from steepest.rules._terms import decayed
+from steepest.rules import averages, checks
+from steepest.rules.adam import adam_direction, adam_moments, adam_slots
+from steepest.rules.base import Slot, Slots, Update
+from steepest.rules.staged import Shape, StagedRule, Tensors, Whole
+from steepest.rules.terms import decayed
 
 _RATE_FOR_SHAPE: dict[str | None, Callable[[int, int], float]] = {
     None: lambda rows, columns: math.sqrt(max(1, rows / columns)),
@@ -66,15 +66,15 @@ class Muon(StagedRule):
     _PREPARES = ("direction",)
 
     def __post_init__(self) -> None:
-        _checks.non_negative(lr=self.lr, weight_decay=self.weight_decay, eps=self.eps, adamw_eps=self.adamw_eps)
-        _checks.require(lambda momentum: 0 <= momentum < 1, "at least 0 and below 1", momentum=self.momentum)
-        _checks.require(math.isfinite, "finite", **_checks.entries("ns_coefficients", self.ns_coefficients, 3))
-        _checks.require(lambda steps: steps in range(100), "a whole number below 100", ns_steps=self.ns_steps)
-        _checks.require(_RATE_FOR_SHAPE.__contains__, f"in {list(_RATE_FOR_SHAPE)}", adjust_lr_fn=self.adjust_lr_fn)
-        _checks.betas(self.adamw_betas, name="adamw_betas")
+        checks.non_negative(lr=self.lr, weight_decay=self.weight_decay, eps=self.eps, adamw_eps=self.adamw_eps)
+        checks.require(lambda momentum: 0 <= momentum < 1, "at least 0 and below 1", momentum=self.momentum)
+        checks.require(math.isfinite, "finite", **checks.entries("ns_coefficients", self.ns_coefficients, 3))
+        checks.require(lambda steps: steps in range(100), "a whole number below 100", ns_steps=self.ns_steps)
+        checks.require(_RATE_FOR_SHAPE.__contains__, f"in {list(_RATE_FOR_SHAPE)}", adjust_lr_fn=self.adjust_lr_fn)
+        checks.betas(self.adamw_betas, name="adamw_betas")
 
     def slots(self) -> dict[str, Slot]:
-        return {"momentum_buffer": _averages.momentum(self.momentum)} if self.use_muon else adam_slots(self.adamw_betas)
+        return {"momentum_buffer": averages.momentum(self.momentum)} if self.use_muon else adam_slots(self.adamw_betas)
 
     def _is_staged(self, shape: Shape) -> bool:
         if self.use_muon and len(shape) < 2:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from steepest import ops
 from steepest.graph import Value
-from steepest.rules import _averages, _checks
-from steepest.rules._base import Rule, Slot, Slots, Update
-from steepest.rules._terms import mean_square, warmed
+from steepest.rules import averages, checks
+from steepest.rules.base import Rule, Slot, Slots, Update
+from steepest.rules.terms import mean_square, warmed
 
 
 @dataclass(frozen=True)
@@ -25,15 +25,15 @@ class ScheduleFreeAdamW(Rule):
     weight_lr_power: Value = 2.0
 
     def __post_init__(self) -> None:
-        _checks.non_negative(lr=self.lr, eps=self.eps, weight_decay=self.weight_decay, r=self.r)
-        _checks.non_negative(warmup_steps=self.warmup_steps, weight_lr_power=self.weight_lr_power)
-        _checks.betas(self.betas)
-        _checks.require(lambda beta: beta > 0, "above 0, or the average is lost", **{"betas[0]": self.betas[0]})
+        checks.non_negative(lr=self.lr, eps=self.eps, weight_decay=self.weight_decay, r=self.r)
+        checks.non_negative(warmup_steps=self.warmup_steps, weight_lr_power=self.weight_lr_power)
+        checks.betas(self.betas)
+        checks.require(lambda beta: beta > 0, "above 0, or the average is lost", **{"betas[0]": self.betas[0]})
 
     def slots(self) -> dict[str, Slot]:
         history = {"lr_max": Slot(scalar=True), "weight_sum": Slot(scalar=True)}
         z = Slot(init=lambda param: param, holds="exact")
-        return history | {"z": z, "exp_avg_sq": _averages.magnitude(self.betas[1])}
+        return history | {"z": z, "exp_avg_sq": averages.magnitude(self.betas[1])}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         beta1, beta2 = self.betas

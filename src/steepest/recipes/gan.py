@@ -10,8 +10,8 @@ from torch.nn.functional import relu, softplus
 
 from steepest.engine.autocast import without_autocast
 from steepest.optim.classic import Adam
-from steepest.recipes._penalties import gradient_penalty, r1_penalty
-from steepest.recipes._spectral import normalize_spectra
+from steepest.recipes.penalties import gradient_penalty, r1_penalty
+from steepest.recipes.spectral import normalize_spectra
 
 
 class _Loss(NamedTuple):

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from steepest.engine.autocast import without_autocast
 from steepest.optim.classic import Adam
-from steepest.recipes._inner_loop import Batch, Copies, InnerLoop, one_task, random_state
+from steepest.recipes.inner_loop import Batch, Copies, InnerLoop, one_task, random_state
 from steepest.rules import Rule
 
 Method: TypeAlias = Literal["maml", "first_order", "reptile"]

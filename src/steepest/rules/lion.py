@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from steepest import ops
 from steepest.graph import Value
-from steepest.rules import _averages, _checks
-from steepest.rules._base import Rule, Slot, Slots, Update
-from steepest.rules._terms import decayed
+from steepest.rules import averages, checks
+from steepest.rules.base import Rule, Slot, Slots, Update
+from steepest.rules.terms import decayed
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,11 @@ class Lion(Rule):
     weight_decay: Value = 0.0
 
     def __post_init__(self) -> None:
-        _checks.non_negative(lr=self.lr, weight_decay=self.weight_decay)
-        _checks.betas(self.betas)
+        checks.non_negative(lr=self.lr, weight_decay=self.weight_decay)
+        checks.betas(self.betas)
 
     def slots(self) -> dict[str, Slot]:
-        return {"exp_avg": _averages.momentum(self.betas[1], int8_limit=0.99)}  # no divisor adds its own noise
+        return {"exp_avg": averages.momentum(self.betas[1], int8_limit=0.99)}  # no divisor adds its own noise
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         direction = ops.sign(ops.lerp(grad, state["exp_avg"], self.betas[0]))

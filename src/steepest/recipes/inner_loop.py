@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from steepest import functional
 from steepest.engine.autocast import without_autocast
-from steepest.recipes._exact import exact_gradients
+from steepest.recipes.exact import exact_gradients
 from steepest.rules import Rule
 
 Tensors: TypeAlias = dict[str, Tensor]
