@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 import steepest
-from steepest.engine.pipeline import program_for
+from steepest.engine.operands import Operands
 
 
 class Backend(NamedTuple):
@@ -111,8 +111,8 @@ def program_of(case, dtype=torch.float32, **options):
     """The traced program that a step of `case` runs."""
     optimizer = case.ours(make_params(dtype=dtype, shapes=[(4096,)]), backend="torch", **options)
     train(optimizer, range(1))
-    (item,), (settings,) = optimizer._stepper.plan.items, optimizer._stepper.plan.settings
-    return program_for(settings.structure, item.param, item.param, item.state)
+    ((param, state),), (settings,) = optimizer.state.items(), optimizer._stepper.plan.settings
+    return settings.program(Operands("", param, param.grad, state))
 
 
 def params_of(optimizer):

@@ -186,13 +186,13 @@ def sample(part: int, parts: int) -> Node:
     return Node("sample", (), Kind.FLOAT, Level.TENSOR, (2 * part + 1, 2 * parts))
 
 
-def place() -> Node:
-    """The number that a row was given."""
-    return Node("place", (), Kind.BITS, Level.TENSOR)
+def seed() -> Node:
+    """A number of the row's own, for its rounding noise."""
+    return Node("seed", (), Kind.BITS, Level.TENSOR)
 
 
 def number(index: int) -> Node:
-    """A hyperparameter, by its place among those of the row's group."""
+    """A hyperparameter, by its index among those of the row's group."""
     return Node("number", (), Kind.FLOAT, Level.TENSOR, index)
 
 
@@ -224,7 +224,7 @@ class Program:
     so a step that is interrupted between the two has changed nothing.
     """
 
-    columns: tuple[Column, ...]  # the first is the one whose address changes from step to step
+    columns: tuple[Column, ...]  # the first is the gradient
     stores: Mapping[Column, Node]  # a float is rounded to nearest; of an integer, the low bits are stored as they are
     skip: Node | None  # when true, nothing is stored
     dtype: torch.dtype  # of the body's arithmetic
@@ -245,12 +245,12 @@ class Program:
 
     @cached_property
     def coefficients(self) -> dict[Node, int]:
-        """What the prologue hands on, each with its place in the row's coefficients."""
+        """What the prologue hands on, each with its index in the row's coefficients."""
         nodes = [node for node in self.body if node.level is Level.TENSOR and node.op != "constant"]
         nodes += self.scalar_stores.values()
         if self.skip is not None:
             nodes.append(self.skip)
-        return {node: place for place, node in enumerate(dict.fromkeys(nodes))}
+        return {node: index for index, node in enumerate(dict.fromkeys(nodes))}
 
     @cached_property
     def prologue(self) -> list[Node]:

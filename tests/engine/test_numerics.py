@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import steepest
 from steepest.backends.llvm.emit import CHUNK
-from steepest.engine.pipeline import trace
+from steepest.engine.tracing import trace
 from tests.support import OPTIMIZERS, Case, make_params, set_grads, train
 
 EXACT = {"rtol": 1e-12, "atol": 1e-12}

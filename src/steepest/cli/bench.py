@@ -4,6 +4,7 @@ import functools
 import inspect
 import json
 import math
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from operator import truediv
@@ -44,11 +45,14 @@ class Result:
 class _Contender(NamedTuple):
     step: baselines.Step
     params: Tensors
+    groups: Sequence[dict[str, Any]] = ()
 
-    def seconds(self, grads: Tensors, device: torch.device) -> float:
+    def seconds(self, grads: Sequence[torch.Tensor | None], device: torch.device, decay: float = 1.0) -> float:
+        for group in self.groups if decay != 1 else ():
+            group["lr"] *= decay
         # Newly allocated, as after zero_grad() and backward(); torch's clipping also overwrites them.
         for param, grad in zip(self.params, grads, strict=False):
-            param.grad = grad.clone()
+            param.grad = None if grad is None else grad.clone()
         start = devices.clock(device)
         self.step()
         seconds = devices.clock(device) - start
@@ -79,24 +83,26 @@ def measure(case: Case, device: torch.device) -> Result:
 
     params = fresh()
     optimizer = create(case.optimizer, params, **case.options)
-    contenders = {"steepest": _Contender(optimizer.step, params)}
+    contenders = {"steepest": _Contender(optimizer.step, params, optimizer.param_groups)}
     paths: dict[str, dict[str, Any]] = {"default": {}}
     if "foreach" in inspect.signature(getattr(torch.optim, case.optimizer)).parameters:  # Muon has only one path
         fast = baselines.fast_path(case.optimizer, device)
         paths[fast] = {fast: True}
     for name, flags in paths.items():
         step = baselines.TorchStep(case.optimizer, fresh(), **case.options, **flags)
-        contenders[name] = _Contender(step, step.params)
+        contenders[name] = _Contender(step, step.params, step.optimizer.param_groups)
     for contender in contenders.values():  # the first step makes the state and compiles
         contender.seconds(grads[-1], device)
 
-    moved = _bytes_moved(optimizer, params)
+    moved = round(case.active * _bytes_moved(optimizer, params))
     source, target = torch.ones(2, moved // 8, dtype=torch.float32, device=device)
     contenders["copy"] = _Contender(lambda: target.copy_(source), [])
     times: dict[str, list[float]] = {name: [] for name in contenders}
+    draw = random.Random(0).random
     for index in range(case.model.rounds):  # in turns, so that whatever else the machine does slows all alike
+        present = [grad if draw() < case.active else None for grad in grads[index % len(grads)]]
         for name, contender in contenders.items():
-            times[name].append(contender.seconds(grads[index % len(grads)], device))
+            times[name].append(contender.seconds(present, device, 0.999 if case.scheduled else 1.0))
     return summarise(case, times, moved)
 
 

@@ -32,6 +32,8 @@ class Case:
     optimizer: str
     model: Model
     options: Mapping[str, Any] = field(default_factory=dict)  # of torch's class, `max_grad_norm` and `ema_decay`
+    scheduled: bool = False  # the rate changes on every step
+    active: float = 1.0  # the share of the tensors, drawn anew for each step, that has a gradient
 
 
 _CLIPPED = {"max_grad_norm": 1.0}
@@ -50,4 +52,6 @@ def for_device(device: torch.device) -> list[Case]:
         Case("AdamW, clipped", "AdamW", large, _CLIPPED),
         Case("AdamW, clipped, EMA", "AdamW", large, _CLIPPED | {"ema_decay": 0.99}),
         Case("AdamW, clipped, small", "AdamW", small, _CLIPPED),
+        Case("AdamW, clipped, small, scheduled", "AdamW", small, _CLIPPED, scheduled=True),
+        Case("AdamW, clipped, small, changing gradients", "AdamW", small, _CLIPPED, active=0.5),
     ]

@@ -8,12 +8,14 @@ from statistics import median
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from tqdm import tqdm
 
 from steepest.cli import baselines, devices, text
 from steepest.cli.tables import table
 from steepest.cli.transformer import Transformer
 from steepest.optim.classic import AdamW
+from steepest.schedules import warmup_cosine
 
 STEPS = 250
 BATCH, CONTEXT = 4, 32  # few tokens for each weight, as in fine-tuning, which is where the optimizer's time shows
@@ -28,6 +30,7 @@ class Run:
     name: str
     model: Transformer
     step: baselines.Step
+    scheduler: LRScheduler | None = None
     optimizer_times: list[float] = field(default_factory=list)
     training_times: list[float] = field(default_factory=list)
 
@@ -41,6 +44,8 @@ class Run:
         end = devices.clock(inputs.device)
         self.optimizer_times.append(end - middle)
         self.training_times.append(end - start)
+        if self.scheduler:
+            self.scheduler.step()
         return loss.item()
 
     def timings(self) -> dict[str, str]:
@@ -63,10 +68,9 @@ def run(path: Path | None, steps: int, device: torch.device) -> str:
     flag = baselines.fast_path("AdamW", device)
     flags: dict[str, Any] = {flag: True}
     optimizer = AdamW(model, **SETTINGS)
-    runs = [
-        Run(f"torch ({flag})", twin, baselines.TorchStep("AdamW", twin.parameters(), **SETTINGS, **flags)),
-        Run("steepest", model, optimizer.step),
-    ]
+    baseline = baselines.TorchStep("AdamW", twin.parameters(), **SETTINGS, **flags)
+    theirs, ours = (LambdaLR(each, warmup_cosine(steps // 10, steps)) for each in (baseline.optimizer, optimizer))
+    runs = [Run(f"torch ({flag})", twin, baseline, theirs), Run("steepest", model, optimizer.step, ours)]
     held_out = [next(text.batches(corpus.held_out, _HELD_OUT_BATCH, CONTEXT, device))]
     before = [each.model.mean_loss(held_out) for each in runs]
 
@@ -87,6 +91,6 @@ def run(path: Path | None, steps: int, device: torch.device) -> str:
     heading = (
         f"Text: {path or 'pydoc_data.topics'}, {characters:,} characters, {len(corpus.alphabet):,} distinct\n"
         f"Model: a transformer of {weights:,} parameters, on {devices.describe(device)}\n"
-        f"Steps: {steps:,} of AdamW with clipping, on batches of {BATCH} x {CONTEXT} characters"
+        f"Steps: {steps:,} of clipped AdamW under a cosine schedule, on batches of {BATCH} x {CONTEXT} characters"
     )
     return "\n\n".join([heading, table([["", *(each.name for each in runs)], *rows]), optimizer.explain()])

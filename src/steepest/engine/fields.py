@@ -39,7 +39,7 @@ def of(record: Any) -> dict[str, Any]:
 def check_rule(rule: object) -> None:
     """A rule is rebuilt from its fields alone, whenever one changes, so it can hold nothing else."""
     if not isinstance(rule, Rule):
-        raise TypeError(f"rule must be an instance of a Rule, such as steepest.rules.AdamW(); got {rule!r}")
+        raise TypeError(f"rule must be an instance of a Rule, such as one of steepest.rules; got {rule!r}")
     given = {field.name for field in dataclasses.fields(rule) if field.init}
     if derived := (vars(rule).keys() | set(names(type(rule)))) - given:
         raise TypeError(
@@ -50,15 +50,17 @@ def check_rule(rule: object) -> None:
 
 def unchecked(cls: type[T], values: Mapping[str, Any]) -> T:
     """A dataclass built without its checks, which a traced value cannot take and a step has no time for."""
-    record = object.__new__(cls)
+    record, switches, set_field = object.__new__(cls), flags(cls), object.__setattr__
     for name in names(cls):
-        object.__setattr__(record, name, bool(values[name]) if name in flags(cls) else values[name])
+        set_field(record, name, bool(values[name]) if name in switches else values[name])
     return record
 
 
 def plain(value: Any) -> Any:
     """NumPy's scalars as Python's, and any sequence as a tuple."""
-    if isinstance(value, np.generic | np.ndarray):
+    if type(value) in (float, bool, int):
+        return value
+    if isinstance(value, (np.generic, np.ndarray)):
         value = value.tolist()
     return tuple(map(plain, value)) if isinstance(value, Sequence) and not isinstance(value, str) else value
 
@@ -92,3 +94,38 @@ def join(structure: Hashable, number: Callable[[], Value]) -> Any:
     if type(structure) is tuple:
         return tuple(join(entry, number) for entry in structure)
     return number() if structure is _NUMBER else structure
+
+
+def field_structures(structure: Any) -> tuple[Hashable, ...]:
+    """Those of a dataclass's fields, from its own."""
+    return structure.fields  # type: ignore[no-any-return]
+
+
+def count_numbers(structure: Hashable) -> int:
+    if isinstance(structure, tuple):
+        return sum(map(count_numbers, structure))
+    return structure is _NUMBER
+
+
+def has_records(structure: Hashable) -> bool:
+    """Whether it holds a dataclass, such as a rule within a rule."""
+    return isinstance(structure, _Record) or (isinstance(structure, tuple) and any(map(has_records, structure)))
+
+
+def recording(cls: type[T], values: Mapping[str, Any]) -> tuple[T, set[str]]:
+    """Like `unchecked`, with a set that collects the name of each field that is read."""
+    record, reads = unchecked(_recorder(cls), values), set[str]()
+    object.__setattr__(record, "_reads", reads)
+    return record, reads
+
+
+@_cached
+def _recorder(cls: type[T]) -> type[T]:
+    own = frozenset(names(cls))
+
+    def __getattribute__(self: object, name: str) -> Any:
+        if name in own or name == "__dict__":
+            object.__getattribute__(self, "_reads").update([name] if name in own else own)
+        return object.__getattribute__(self, name)
+
+    return type(cls.__name__, (cls,), {"__getattribute__": __getattribute__})

@@ -1,11 +1,9 @@
 """Questions about where tensors lie in memory."""
 
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
-
+import numpy as np
 import torch
 
-T = TypeVar("T")
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def check_pair(name: str, param: torch.Tensor, role: str, other: torch.Tensor, devices: bool = True) -> None:
@@ -21,7 +19,7 @@ def check_pair(name: str, param: torch.Tensor, role: str, other: torch.Tensor, d
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether the tensor's values are what lies at its address."""
     return bool(
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        type(tensor) in PLAIN_TYPES
         and tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
@@ -31,8 +29,9 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def is_backed(tensor: torch.Tensor) -> bool:
     """Whether a plain tensor's storage is all there. Sharding and offloading free it under a live tensor."""
-    end = tensor.storage_offset() * tensor.itemsize + _extent(tensor)
-    return bool(tensor.nbytes == 0 or end <= tensor.untyped_storage().nbytes())
+    end = tensor.storage_offset() * tensor.itemsize + extent(tensor)
+    # Asking for the address also gives a copy-on-write tensor its own memory, which a kernel may write to.
+    return bool(tensor.nbytes == 0 or (end <= tensor.untyped_storage().nbytes() and tensor.data_ptr()))
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -48,8 +47,9 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def is_expanded(tensor: torch.Tensor) -> bool:
-    dimensions = zip(tensor.stride(), tensor.shape, strict=True)
-    return not tensor.is_contiguous() and any(stride == 0 and size > 1 for stride, size in dimensions)
+    if tensor.is_contiguous():
+        return False
+    return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
 
 
 def same_order(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -59,21 +59,30 @@ def same_order(a: torch.Tensor, b: torch.Tensor) -> bool:
     return all(size == 1 or x == y for size, x, y in zip(a.shape, a.stride(), b.stride(), strict=True))
 
 
-def _extent(tensor: torch.Tensor) -> int:
+def extent(tensor: torch.Tensor) -> int:
     """The bytes from the first element to the end of the last."""
-    if tensor.is_contiguous():
+    if tensor.is_contiguous():  # as every empty tensor is
         return tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.itemsize
 
 
-def overlaps(tensors: Iterable[tuple[torch.Tensor, T]]) -> Iterator[tuple[T, T]]:
-    """Pairs of labels of dense tensors on one device that share memory. Every such tensor is in some pair."""
-    spans = [(tensor.data_ptr(), _extent(tensor), label) for tensor, label in tensors if tensor.nbytes]
-    spans.sort(key=lambda span: span[0])
-    reach, holder = 0, None
-    for start, size, label in spans:
-        if holder is not None and start < reach:
-            yield holder, label
-        if start + size > reach:
-            reach, holder = start + size, label
+def copy_like(param: torch.Tensor, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A copy of `tensor` in the layout of `param`, and by default in its own dtype."""
+    return torch.empty_like(param, dtype=dtype or tensor.dtype).copy_(tensor)
+
+
+def overlaps(addresses: np.ndarray, extents: np.ndarray) -> list[tuple[int, int]]:
+    """Pairs of rows that hold spans of memory which meet. Every such row is in some pair. An address of 0 is none."""
+    starts, ends = addresses.flatten(), (addresses + extents).ravel()
+    starts.sort()
+    ends.sort()
+    if not np.count_nonzero(starts[1:] < ends[:-1]):  # the usual answer, in a few calls
+        return []
+    rows, columns = np.logical_and(addresses, extents).nonzero()
+    starts = addresses[rows, columns]
+    order = starts.argsort(kind="stable")
+    rows, starts, ends = rows[order], starts[order], (starts + extents[rows, columns])[order]
+    reach = np.maximum.accumulate(ends)
+    (late,) = (starts[1:] < reach[:-1]).nonzero()
+    return list(zip(rows[reach.searchsorted(reach[late])].tolist(), rows[late + 1].tolist(), strict=True))

@@ -1,222 +1,342 @@
-"""A step over many tensors, prepared once and run for as long as they stay where they are."""
+"""The step over all of an optimizer's parameters: one plan, which is patched as they and their settings change."""
 
+import abc
 import functools
 import itertools
+import warnings
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 
 from steepest.backends import torch as torch_backend
-from steepest.backends.table import Batch, Launcher, Row
-from steepest.engine import eager, routing, stages
-from steepest.engine.pipeline import GRAD, Settings, Signals, dtypes_of, trace
-from steepest.engine.routing import Item, Route
-from steepest.graph import Column, Level, Program, Value
+from steepest.engine import eager, fused, layout, norms, routing, stages, watch
+from steepest.engine.clipping import Clipping, Decision, GradStats
+from steepest.engine.operands import Operands, Route
+from steepest.engine.precedents import Precedents
+from steepest.engine.tracing import Settings
+from steepest.graph import Value
 
-_address = torch.Tensor.data_ptr
-_CPU_AND_GPU = {"cpu", "cuda"}
-
-
-def _size(tensor: torch.Tensor) -> int:
-    return tensor.numel() * (1 + tensor.is_complex())
+_SHARES_MEMORY = Route("torch", "it shares memory with another parameter", expected=False)
+_NO_LAUNCHERS = fused.Launchers([], np.zeros((0, 0)), [0])
 
 
 class Peers(Protocol):
     """The other processes that hold parts of the gradient."""
 
-    kinds: int
+    buckets: int
 
     def total(self, norms: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The norm over all processes, from this one's for each kind of item."""
+        """The norm over all processes, from this one's for each bucket."""
 
 
-class _Fused:
-    """The items that one launcher serves."""
+class Inputs(watch.Inputs, abc.ABC):
+    """The tensors of one step, from a caller that can also check them."""
 
-    def __init__(self, launcher: Launcher, indices: list[int], kind: int) -> None:
-        self.launcher, self.indices, self.kind = launcher, indices, kind
-        self.addresses: list[int] = []
-        self._in_order = indices == list(range(len(indices)))
+    @abc.abstractmethod
+    def checked(self, index: int) -> Operands:
+        """A parameter that has a gradient, with its state made complete. It raises if they do not fit."""
 
-    def point_at(self, grads: Sequence[torch.Tensor]) -> None:
-        addresses = list(
-            map(_address, grads[: len(self.indices)] if self._in_order else map(grads.__getitem__, self.indices))
-        )
-        if addresses != self.addresses:
-            self.launcher.set_addresses(addresses)
-            self.addresses = addresses
+    def seed(self, index: int) -> int:
+        """Of the parameter's rounding noise."""
+        return index
+
+    def without_state(self, indices: list[int]) -> list[int]:
+        """Those of these parameters that are plain tensors, and are still to get their first state."""
+        return []
+
+    def start(self, index: int) -> None:
+        """Make the first state of such a parameter, which is known to fit."""
+        raise NotImplementedError
+
+    def commit(self) -> None:
+        """Keep the state that has been made, and show it in `owners` and `states`."""
+
+
+class _Row(NamedTuple):
+    route: Route
+    launch: fused.Row | None  # None: it is stepped by tensor operations, or in stages
+
+    def moved_to(self, group: int, seed: int) -> "_Row":
+        return self if self.launch is None else _Row(self.route, fused.Row(*self.launch[:-2], group, seed))
+
+
+_precedents = Precedents[_Row]()
+
+
+@functools.cache
+def _kind(backend: str, structure: Hashable) -> object:
+    """Stands for its arguments, and is quicker to hash."""
+    return object()
 
 
 class Plan:
-    """Holds the addresses of parameters and state. It is the caller's job to drop it when one of them changes.
+    """Has a row for each parameter that has had a gradient. It keeps no tensor alive.
 
-    It keeps no gradient. Those given to `run` must have the shapes, strides and dtypes of those it was made for.
-    With `one_pass`, the items are those of one elementwise pass of a staged rule.
+    A row is checked in full when it is first used, and again when the watch finds that it has changed.
+    The rows of the torch back end are checked on every step, which costs little beside their operations.
+
+    Args:
+        warned: The reasons for a slow step that the user has been told.
     """
 
-    def __init__(
-        self,
-        items: Sequence[Item],
-        grads: Sequence[torch.Tensor],
-        routes: Sequence[Route],
-        settings: Sequence[Settings],
-        peers: Peers | None = None,
-        one_pass: bool = False,
-    ) -> None:
-        self._devices = {item.param.device.type for item in items}
+    def __init__(self, backend: str, warned: set[str]) -> None:
+        self._backend, self.warned = backend, warned
+        self._last: tuple[Clipping, GradStats | fused.Launchers] | None = None  # launchers hold their statistics
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every row and setting."""
+        self.settings: Sequence[Settings] = ()
+        self.clipping, self._differentiable = Clipping(), False
+        self._structures: list[Hashable] = []
+        self._numbers: list[Value] = []
+        self._starts = [0]  # of each group's numbers
+        self._groups: list[int] = []  # of each index
+        self._peers: Peers | None = None
+        self._rows: dict[int, _Row] = {}
+        self._watch: watch.Watch | None = None
+        self._launchers: fused.Launchers | None = None  # None: they must be built anew
+        self._overlapping: set[int] = set()
+        self._unlaunched: list[int] = []  # the watched rows that no launcher has
+        self._devices: set[str] = set()
+
+    def arrange(self, group_sizes: Sequence[int], peers: Peers | None = None) -> None:
+        """Take the number of parameters in each group. A row stays if its index is still in the same group."""
+        groups = [group for group, size in enumerate(group_sizes) for _ in range(size)]
+        renewed = bool(peers or self._peers)  # the buckets may be others now
+        self._forget([i for i in self._rows if renewed or i >= len(groups) or groups[i] != self._groups[i]])
+        self._groups, self._peers = groups, peers
+        if self._watch:
+            self._watch.resize(len(groups))
+
+    def configure(self, settings: Sequence[Settings], structures: list[Hashable]) -> None:
+        """Take the groups' settings. Their rows stay unless what the caller counts as their structure has changed."""
+        if structures != self._structures:
+            pairs = itertools.zip_longest(structures, self._structures)
+            renewed = {group for group, (new, old) in enumerate(pairs) if new != old}
+            self._forget([index for index in self._rows if self._groups[index] in renewed])
+            self._starts = list(itertools.accumulate((len(group.numbers) for group in settings), initial=0))
+            self._structures, self._launchers = structures, None
+        self.settings = settings
+        self.clipping = settings[0].clipping if settings else Clipping()
+        self._differentiable = any(group.differentiable for group in settings)
+        self.renew_numbers()
+
+    def renew_numbers(self) -> None:
+        """Read the settings' numbers again."""
+        self._numbers = [*itertools.chain.from_iterable([group.numbers for group in self.settings])]
+        if self._launchers is not None:
+            self._launchers.set_numbers(self._numbers)
+
+    def step(self, inputs: Inputs, loss_scale: Value = 1.0, found_inf: Value = 0.0) -> None:
+        """Step every parameter that has a gradient. After an exception, the caller must `reset` the plan."""
+        if self._watch:
+            changed = self._watch.changed(inputs)
+        else:
+            changed = [index for index, grad in enumerate(inputs.grads) if grad is not None]
+        apart = self._patch(changed, inputs) if changed else {}
+        if (self._watch and self._watch.has_moved()) or self._launchers is None:
+            self._launchers = self._link(inputs)
+        launchers, clipping = self._launchers, self.clipping
+        if self._unlaunched:
+            apart = self._with_unlaunched(apart, inputs)
+        if "cuda" in self._devices and torch.cuda.is_current_stream_capturing():
+            self._check_capture(apart)
+
+        torch.clear_autocast_cache()  # its casts of the weights would outlive the step
+        torch.autograd.graph.increment_version(inputs.accepted_params)
+        if self._watch:
+            launchers.set_grads(self._watch.grad_addresses)
+        if clipping.needs_norm:
+            launchers.measure()
+        self._last = clipping, launchers
+        has_whole_norm = len(launchers) == 1 and not apart and not self._peers
+        if not has_whole_norm or clipping.loss_scaled:
+            with torch.set_grad_enabled(self._differentiable):
+                norm = self._norm(launchers, apart) if clipping.needs_norm and not has_whole_norm else 0.0
+                stats = GradStats(norm, loss_scale, found_inf)
+                launchers.share(stats, clipping.loss_scaled)
+                self._last = clipping, launchers or stats
+                self._step_apart(apart, stats)
+        launchers.run()
+
+    def route(self, index: int) -> Route | None:
+        """How a parameter was served when it last had a gradient."""
+        row = self._rows.get(index)
+        return _SHARES_MEMORY if index in self._overlapping else row.route if row else None
+
+    def last_decision(self) -> Decision | None:
+        """That of the last step, in tensors of its own. `clipped` and `skipped` are never None."""
+        if self._last is None:
+            return None
+        clipping, stats = self._last
+        if isinstance(stats, GradStats):
+            devices = (value.device for value in stats if isinstance(value, torch.Tensor))
+            stats = stats.on(next(devices, torch.device("cpu")))
+        else:
+            stats = stats.stats()
+        decision, no = clipping.decide(stats), torch.zeros_like(stats.norm, dtype=torch.bool)
+        return decision._replace(**{flag: no for flag in ("clipped", "skipped") if getattr(decision, flag) is None})
+
+    def _forget(self, indices: list[int]) -> None:
+        for index in indices:
+            del self._rows[index]
+        if indices:
+            self._launchers = None
+            if self._watch:
+                self._watch.forget(indices)
+
+    def _patch(self, indices: list[int], inputs: Inputs) -> dict[int, Operands]:
+        """Check these rows, and only then keep anything. Returns those of the torch back end."""
+        with torch.set_grad_enabled(self._differentiable):
+            rows, records = self._from_precedents(indices, inputs)
+            checked = {index: inputs.checked(index) for index in indices if index not in rows}
+            rows |= {index: self._row(operands) for index, operands in checked.items()}
+            for index in records:
+                inputs.start(index)
+        watched = {index: operands for index, operands in checked.items() if rows[index].route.backend != "torch"}
+        unwatched = {index: operands for index, operands in checked.items() if index not in watched}
+        self._devices |= {device.type for device in {inputs.params[index].device for index in indices}}
+        if watched or records or not rows.keys() <= self._rows.keys() or inputs.without_state(indices):
+            self._refuse_capture()
+        for index, operands in unwatched.items():
+            self._warn(operands.name, rows[index].route)
+
+        inputs.commit()
+        if not rows.items() <= self._rows.items():
+            self._rows |= rows
+            self._launchers = None
+        if watched:
+            self._watching().learn(watched, inputs)
+        if self._watch:
+            for index, operands in unwatched.items():
+                self._watch.note_unwatched(index, operands.param)
+        if records:
+            self._watching().expect_state(records, inputs)
+            if surprises := [index for index in self._watching().changed(inputs) if index not in unwatched]:
+                unwatched |= self._patch(surprises, inputs)
+        return unwatched
+
+    def _watching(self) -> watch.Watch:
+        if self._watch is None:
+            self._watch = watch.Watch(watch.native_scan(), len(self._groups))
+        return self._watch
+
+    def _from_precedents(self, indices: list[int], inputs: Inputs) -> tuple[dict[int, _Row], dict[int, np.ndarray]]:
+        """The rows that need no check of their own, and their records."""
+        if (
+            self._backend == "torch"
+            or self._differentiable
+            or self._peers
+            or not (new := inputs.without_state(indices))
+        ):
+            return {}, {}
+
+        def check(index: int) -> tuple[Operands, _Row | None]:
+            row = self._row(operands := inputs.checked(index))
+            return operands, None if row.route.backend == "torch" else row
+
+        kinds = {group: _kind(self._backend, self._structures[group]) for group in {self._groups[i] for i in new}}
+        rows, records = _precedents.guess({index: kinds[self._groups[index]] for index in new}, inputs, check)
+        confirmed = self._watching().confirm(records, inputs) if records else []
+        moved = {index: rows[index].moved_to(self._groups[index], inputs.seed(index)) for index in confirmed}
+        return moved, {index: records[index] for index in confirmed}
+
+    def _row(self, operands: Operands) -> _Row:
+        settings = self.settings[operands.group]
+        routing.check_writable(operands)
+        if self._differentiable:
+            route = routing.DIFFERENTIABLE
+        else:
+            route = routing.route(operands, self._backend, settings.pipeline.table)
+        if stages.is_staged(settings.pipeline, operands):
+            return _Row(route, None)
+        # Traced for the torch back end too, so that a faulty rule fails alike everywhere, and before any write.
+        program = settings.program(operands)
+        return _Row(route, None if route.backend == "torch" else fused.Row.of(operands, route.backend, program))
+
+    def _link(self, inputs: Inputs) -> fused.Launchers:
+        """Launchers for the rows at the addresses where they are now."""
+        if not self._watch:
+            return _NO_LAUNCHERS
+        self._refuse_capture()
+        self._overlapping = self._find_overlaps(self._watch, inputs)
+        watched = {index: row.launch for index, row in self._rows.items() if row.route.backend != "torch"}
+        launched = {index: row for index, row in watched.items() if row and index not in self._overlapping}
+        self._unlaunched = [index for index in watched if index not in launched]
+        launchers = fused.Launchers(launched.items(), self._watch.addresses, self._starts)
+        launchers.set_numbers(self._numbers)
+        return launchers
+
+    def _find_overlaps(self, watch: watch.Watch, inputs: Inputs) -> set[int]:
+        """The rows that share memory. They are stepped one after the other, as in torch, and never by two threads."""
+        if not layout.overlaps(watch.addresses, watch.extents):
+            return set()
+        # A row without a gradient may have left its memory to another. It then counts as moved when it returns.
+        watch.addresses[[grad is None for grad in inputs.grads]] = 0
+        rows: set[int] = set()
+        for first, second in layout.overlaps(watch.addresses, watch.extents):
+            if first == second:
+                raise ValueError(
+                    f"{inputs.checked(first).name} and its slots must each have their own memory: clone them"
+                )
+            rows |= {index for index in (first, second) if self._rows[index].route.backend != "torch"}
+        if rows:
+            self._warn(inputs.checked(min(rows)).name, _SHARES_MEMORY)
+        return rows
+
+    def _with_unlaunched(self, apart: dict[int, Operands], inputs: Inputs) -> dict[int, Operands]:
+        with torch.no_grad():
+            more = {index: inputs.checked(index) for index in self._unlaunched if inputs.grads[index] is not None}
+        inputs.commit()
+        return dict(sorted((apart | more).items()))
+
+    def _warn(self, name: str, route: Route) -> None:
+        if not route.expected and route.reason not in self.warned:
+            self.warned.add(route.reason)
+            warnings.warn(f"steepest steps {name} with slow, unfused operations, because {route.reason}", stacklevel=2)
+
+    def _refuse_capture(self) -> None:
         if "cuda" in self._devices and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "this step would make state or tables, and a CUDA graph would make them anew on every replay: "
                 "take one ordinary step, with the same tensors and settings, before the capture"
             )
-        self.items, self.routes, self._peers = items, routes, peers
-        self._differentiable = any(group.pipeline.differentiable for group in settings)
-        starts = list(itertools.accumulate((len(group.numbers) for group in settings), initial=0))
-        programs = [functools.cache(functools.partial(trace, group.structure)) for group in settings]
-        sorted_: dict[tuple[str, torch.device, int], dict[Program, list[int]]] = defaultdict(lambda: defaultdict(list))
-        self._loose: list[int] = []
-        staged: dict[int, Item] = {}
-        self._written: list[torch.Tensor] = []
-        for index, (item, grad, route) in enumerate(zip(items, grads, routes, strict=True)):
-            routing.check_writable(item)
-            if not one_pass and stages.is_staged(settings[item.group].pipeline, item):
-                staged[index] = item
-                continue
-            # Traced for the torch back end too, so that a faulty rule fails alike everywhere, and before any write.
-            program = programs[item.group](tuple(dtypes_of(item.param, grad, item.state).items()))
-            if route.backend == "torch":
-                self._loose.append(index)
-            else:
-                sorted_[route.backend, item.param.device, item.kind][program].append(index)
-                self._written.append(item.param)
 
-        def row(item: Item) -> Row:
-            return Row(
-                _size(item.param),
-                starts[item.group],
-                item.place,
-                [_address(item.param), *map(_address, item.state.values())],
-            )
-
-        self._fused: list[_Fused] = []
-        for (backend, device, kind), by_program in sorted_.items():
-            batches = [Batch(program, [row(items[i]) for i in indices]) for program, indices in by_program.items()]
-            shared = torch.zeros(len(Signals._fields), dtype=torch.float64, device=device)
-            launcher = routing.launcher_class(backend)(batches, starts[-1], shared)
-            self._fused.append(_Fused(launcher, list(itertools.chain(*by_program.values())), kind))
-        self._staged = stages.batches(staged)
-        self._alone = len(self._fused) == 1 and not self._loose and not staged and peers is None
-        self._signals = Signals()
-        self.adopt(settings)
-
-    def adopt(self, settings: Sequence[Settings]) -> None:
-        """Take new numbers. The structures must be those that the plan was made for."""
-        self.settings = settings
-        self.gate = settings[0].pipeline.gate
-        numbers = [number for group in settings for number in group.numbers]
-        for part in self._fused:
-            part.launcher.set_numbers(numbers)
-
-    def run(self, grads: Sequence[torch.Tensor], loss_scale: Value = 1.0, found_inf: Value = 0.0) -> None:
-        if self._devices == _CPU_AND_GPU and torch.cuda.is_current_stream_capturing():
+    def _check_capture(self, apart: Mapping[int, Operands]) -> None:
+        if "cpu" in self._devices:
             raise RuntimeError("a CUDA graph cannot replay the step of parameters on the CPU: move them to the GPU")
-        if self._staged and "cuda" in self._devices and torch.cuda.is_current_stream_capturing():
+        if self._staged(apart):
             name = type(self.settings[0].pipeline.rule).__name__
             raise RuntimeError(f"the step of {name} makes new tables each time, and cannot be captured in a CUDA graph")
-        torch.clear_autocast_cache()  # its casts of the weights would outlive the step
-        for part in self._fused:
-            part.point_at(grads)
-            if self.gate.needs_norm:
-                part.launcher.measure()
-        if self._loose or self._staged or self.gate.loss_scaled or (self.gate.needs_norm and not self._alone):
-            with torch.set_grad_enabled(self._differentiable):
-                self._share(Signals(self._norm(grads), loss_scale, found_inf))
-                self._step_apart(grads)
-        self._launch()
 
-    def _launch(self) -> None:
-        torch.autograd.graph.increment_version(self._written)
-        for part in self._fused:
-            part.launcher.run()
+    def _backend_of(self, index: int) -> str:
+        return "torch" if index in self._overlapping else self._rows[index].route.backend
 
-    def _step_apart(self, grads: Sequence[torch.Tensor]) -> None:
-        for index in self._loose:
-            item = self.items[index]
-            eager.step_(self.settings[item.group], item, grads[index], self._signals)
-        for batch in self._staged:
-            items = [self.items[index] for index in batch]
-            run = functools.partial(
-                self._one_pass, [grads[index] for index in batch], [self.routes[index] for index in batch]
-            )
-            stages.step_(self.settings[items[0].group].pipeline, items, self._signals, run)
+    def _staged(self, apart: Mapping[int, Operands]) -> dict[int, Operands]:
+        return {i: each for i, each in apart.items() if stages.is_staged(self.settings[each.group].pipeline, each)}
 
-    def _one_pass(self, grads: Sequence[torch.Tensor], routes: Sequence[Route], items: Sequence[Item]) -> None:
-        plan = Plan(items, grads, routes, self.settings, one_pass=True)
-        for part in plan._fused:
-            part.point_at(grads)
-        plan._share(self._signals)
-        plan._step_apart(grads)
-        plan._launch()
+    def _step_apart(self, apart: Mapping[int, Operands], stats: GradStats) -> None:
+        staged = self._staged(apart)
+        for index, operands in apart.items():
+            if index not in staged:
+                eager.step_(self.settings[operands.group], operands, stats)
+        for batch in stages.batches(staged):
+            settings = self.settings[staged[batch[0]].group]
+            stages.step_(settings, [staged[index] for index in batch], list(map(self._backend_of, batch)), stats)
 
-    def _norm(self, grads: Sequence[torch.Tensor]) -> Value:
-        """Over all launchers, other items and peers. A launcher that is alone has it already."""
-        if self._alone or not self.gate.needs_norm:
-            return 0.0
-        parts: list[list[torch.Tensor]] = [[] for _ in range(self._peers.kinds if self._peers else 1)]
-        for part in self._fused:
-            parts[part.kind].append(part.launcher.shared[0])
-        for index in self._loose:
-            parts[self.items[index].kind].append(grads[index])
+    def _norm(self, launchers: fused.Launchers, apart: Mapping[int, Operands]) -> torch.Tensor:
+        """Over all launchers, the other rows and the peers."""
+        parts: list[list[torch.Tensor]] = [[] for _ in range(self._peers.buckets if self._peers else 1)]
+        for bucket, norm in launchers.norms():
+            parts[bucket].append(norm)
         unread = defaultdict(list)
-        for index in itertools.chain(*self._staged):
-            unread[self.items[index].kind, self.routes[index].backend].append(grads[index])
-        for (kind, backend), alike in unread.items():
-            parts[kind].append(norm(alike, backend))
-        norms = list(map(torch_backend.norm, parts))
-        return self._peers.total(norms) if self._peers else norms[0]
-
-    def _share(self, signals: Signals) -> None:
-        """Give every launcher the norm, and the loss scaler's findings."""
-        self._signals = signals
-        for part in self._fused:
-            shared = part.launcher.shared
-            for index, value in enumerate(self._signals):
-                if isinstance(value, torch.Tensor):
-                    shared[index].copy_(value.reshape(()), non_blocking=not shared.is_cpu)
-                elif index and self.gate.loss_scaled:
-                    shared[index].fill_(value)
-
-    def signals(self) -> Signals:
-        """Those of the last run, as tensors of their own."""
-        if self._fused:
-            return Signals(*self._fused[0].launcher.shared.clone())
-        device = self.items[0].param.device if self.items else torch.device("cpu")
-        return eager.signals_on(device, self._signals)
-
-
-@functools.cache
-def _reader(dtype: torch.dtype) -> Program:
-    """A program that only names a tensor, for a launcher that is asked for its norm and nothing else."""
-    return Program((Column(GRAD, dtype, Level.ELEMENT),), {}, None, torch.float32)
-
-
-def norm(tensors: Sequence[torch.Tensor], backend: str) -> torch.Tensor:
-    """The L2 norm of all the elements of `tensors`, on the kernels where they can read them."""
-    parts = []
-    sorted_ = defaultdict(list)
-    for tensor in tensors:
-        capturing = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-        route = routing.route(Item("a parameter", 0, 0, tensor, {}), tensor, "torch" if capturing else backend)
-        if route.backend == "torch":
-            parts.append(tensor)
-        else:
-            sorted_[route.backend, tensor.device, tensor.dtype.to_real()].append(tensor)
-    for (name, device, dtype), alike in sorted_.items():
-        batch = Batch(_reader(dtype), [Row(_size(tensor)) for tensor in alike])
-        launcher = routing.launcher_class(name)([batch], 0, torch.zeros(1, dtype=torch.float64, device=device))
-        launcher.set_addresses(list(map(_address, alike)))
-        launcher.measure()
-        parts.append(launcher.shared)
-    return torch_backend.norm(parts)
+        for index, operands in apart.items():
+            unread[operands.bucket, self._backend_of(index)].append(operands.grad)
+        for (bucket, backend), grads in unread.items():
+            parts[bucket] += grads if backend == "torch" else [norms.norm(grads, backend)]
+        by_bucket = list(map(torch_backend.norm, parts))
+        return self._peers.total(by_bucket) if self._peers else by_bucket[0]

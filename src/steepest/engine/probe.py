@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import torch
 
 from steepest import ops
-from steepest.engine import state
-from steepest.engine.pipeline import Gate, Pipeline, Settings
-from steepest.engine.plan import Plan
-from steepest.engine.routing import Item, Route
+from steepest.backends import torch as torch_backend
+from steepest.engine import eager, state
+from steepest.engine.clipping import Clipping, GradStats
+from steepest.engine.fused import Launchers, Row
+from steepest.engine.operands import Operands
+from steepest.engine.pipeline import Pipeline
+from steepest.engine.tracing import Settings
 from steepest.graph import Value
 from steepest.rules import Rule, Slot
 from steepest.rules.base import Slots, Update
@@ -30,13 +33,22 @@ class _Trial(Rule):
 
 
 def _two_steps(backend: str, device: torch.device) -> torch.Tensor:
-    pipeline = Pipeline.of(_Trial(), Gate(max_grad_norm=1.0))
+    settings = Settings(Pipeline.of(_Trial(), Clipping(max_grad_norm=1.0)))
     grads = [torch.arange(size, dtype=torch.float32, device=device).cos() for size in _SIZES]
     params = [grad.flip(0) for grad in grads]
-    items = [Item("a scratch tensor", 0, 0, param, state.fresh(param, pipeline)) for param in params]
-    plan = Plan(items, grads, [Route(backend)] * len(items), [Settings.of(pipeline)])
-    plan.run(grads)
-    plan.run(grads)
+    scratch = [
+        Operands("a scratch tensor", param, grad, state.fresh(param, settings.pipeline))
+        for param, grad in zip(params, grads, strict=True)
+    ]
+    for _ in range(2):
+        if backend == "torch":
+            for operands in scratch:
+                eager.step_(settings, operands, GradStats(torch_backend.norm(grads)))
+        else:
+            steps = [(each, Row.of(each, backend, settings.program(each))) for each in scratch]
+            launchers = Launchers.ready(steps, settings.numbers)
+            launchers.measure()
+            launchers.run()
     return torch.cat(params)
 
 

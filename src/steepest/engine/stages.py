@@ -1,5 +1,6 @@
 """The step of a rule that needs whole tensors: a pass that prepares, tensor operations, and a pass that stores."""
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -11,8 +12,12 @@ import torch
 from steepest.backends import torch as torch_backend
 from steepest.engine import eager, layout
 from steepest.engine.autocast import without_autocast
-from steepest.engine.pipeline import FACTOR, GIVEN, PREPARED, STEP, Pipeline, Signals, arithmetic_dtype
-from steepest.engine.routing import Item
+from steepest.engine.clipping import GradStats
+from steepest.engine.entries import STEP
+from steepest.engine.fused import Launchers, Row
+from steepest.engine.operands import Operands
+from steepest.engine.pipeline import FACTOR, GIVEN, PREPARED, Pipeline, arithmetic_dtype
+from steepest.engine.tracing import Settings
 from steepest.graph import widest_float
 from steepest.interrupts import on_interrupt
 from steepest.rules.staged import StagedRule, Tensors, Whole
@@ -22,40 +27,44 @@ _LARGEST_BATCH = 1 << 25
 _HUGE = 1 << 22  # bytes
 
 
-def _shape(item: Item) -> tuple[int, ...]:
-    return tuple(item.shard.shape if item.shard else item.param.shape)
+def _shape(operands: Operands) -> tuple[int, ...]:
+    return tuple(operands.shard.shape if operands.shard else operands.param.shape)
 
 
-def is_staged(pipeline: Pipeline, item: Item) -> bool:
+def is_staged(pipeline: Pipeline, operands: Operands) -> bool:
     rule = pipeline.rule
-    return isinstance(rule, StagedRule) and rule._is_staged(_shape(item))
+    return isinstance(rule, StagedRule) and rule._is_staged(_shape(operands))
 
 
-def batches(items: Mapping[int, Item]) -> list[list[int]]:
-    """The keys of `items`, in runs of one group, dtype and device. Within a run, equal shapes are neighbours."""
+def batches(batch: Mapping[int, Operands]) -> list[list[int]]:
+    """The keys of `batch`, in runs of one group, dtype and device. Within a run, equal shapes are neighbours."""
     alike = defaultdict(list)
-    for key in sorted(items, key=lambda key: _shape(items[key])):
-        alike[items[key].group, items[key].param.dtype, items[key].param.device].append(key)
+    for key in sorted(batch, key=lambda key: _shape(batch[key])):
+        alike[batch[key].group, batch[key].param.dtype, batch[key].param.device].append(key)
     runs: list[list[int]] = []
     for (_, _, device), keys in alike.items():
-        room = -1
+        free = -1
         for key in keys:
-            size = math.prod(_shape(items[key]))
-            if size > room:
+            size = math.prod(_shape(batch[key]))
+            if size > free:
                 runs.append([])
-                room = _BATCH.get(device.type, _LARGEST_BATCH)
+                free = _BATCH.get(device.type, _LARGEST_BATCH)
             runs[-1].append(key)
-            room -= size
+            free -= size
     return runs
 
 
-def _with(item: Item, rule: StagedRule, extra: Tensors) -> Item:
-    """`item` for an elementwise pass: with `extra`, and without its shaped slots."""
-    return item._replace(state={**{key: item.state[key] for key in item.state if key not in rule._SHAPED}, **extra})
+def _with(operands: Operands, rule: StagedRule, extra: Tensors) -> Operands:
+    """`operands` for an elementwise pass: with `extra`, and without its shaped slots."""
+    return operands._replace(
+        state={**{key: operands.state[key] for key in operands.state if key not in rule._SHAPED}, **extra}
+    )
 
 
-def _room(item: Item, rule: StagedRule, make: Callable[..., torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {PREPARED + name: make(item.param, dtype=arithmetic_dtype(item.param.dtype)) for name in rule._PREPARES}
+def _scratch(operands: Operands, rule: StagedRule, make: Callable[..., torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {
+        PREPARED + name: make(operands.param, dtype=arithmetic_dtype(operands.param.dtype)) for name in rule._PREPARES
+    }
 
 
 def _empty_like(param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -66,62 +75,79 @@ def _empty_like(param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _across(
-    pipeline: Pipeline, items: Sequence[Item], prepared: Sequence[Tensors], signals: Signals
-) -> list[tuple[Item, Tensors]]:
-    """Each item with what its last pass reads, and its new shaped slots."""
+    pipeline: Pipeline, batch: Sequence[Operands], prepared: Sequence[Tensors], stats: GradStats
+) -> list[tuple[Operands, Tensors]]:
+    """Each parameter with what its last pass reads, and its new shaped slots."""
     rule = pipeline.rule
     assert isinstance(rule, StagedRule)
-    wholes, device, dtype = [], items[0].param.device, arithmetic_dtype(items[0].param.dtype)
-    for item, found in zip(items, prepared, strict=True):
+    wholes, device, dtype = [], batch[0].param.device, arithmetic_dtype(batch[0].param.dtype)
+    for operands, found in zip(batch, prepared, strict=True):
         values = {name: found[PREPARED + name] for name in rule._PREPARES}
         if rule._READS_PARAM:
-            values["param"] = item.param.to(dtype)
-        if item.shard:
-            values = {name: item.shard.gather(value) for name, value in values.items()}
-        shaped = {key: item.state[key].to(dtype) for key in rule._SHAPED if key in item.state}
-        wholes.append(Whole({**values, **shaped}, item.state[STEP].reshape(()).to(widest_float(device)) + 1))
-    skip = pipeline.gate.verdict(eager.signals_on(device, signals)).skipped if pipeline.gate.may_skip else None
-    results: list[tuple[Item, Tensors]] = []
+            values["param"] = operands.param.to(dtype)
+        if operands.shard:
+            values = {name: operands.shard.gather(value) for name, value in values.items()}
+        shaped = {key: operands.state[key].to(dtype) for key in rule._SHAPED if key in operands.state}
+        wholes.append(Whole({**values, **shaped}, operands.state[STEP].reshape(()).to(widest_float(device)) + 1))
+    skip = pipeline.clipping.decide(stats.on(device)).skipped if pipeline.clipping.may_skip else None
+    results: list[tuple[Operands, Tensors]] = []
     by_shape = itertools.groupby(wholes, key=lambda whole: whole.values[rule._PREPARES[0]].shape)
     with without_autocast(device):
         news = [new for _, alike in by_shape for new in rule._across(list(alike))]
-    for item, new in zip(items, news, strict=True):
+    for operands, new in zip(batch, news, strict=True):
         given, shaped = {}, {}
         for name, value in new.items():
             if name in rule._SHAPED:
-                shaped[name] = value if skip is None else torch.where(skip, item.state[name], value)
+                shaped[name] = value if skip is None else torch.where(skip, operands.state[name], value)
             elif GIVEN + name == FACTOR:
                 given[FACTOR] = value.to(widest_float(device), copy=True)
             else:
-                given[GIVEN + name] = item.shard.cut(value) if item.shard else value
-        results.append((_with(item, rule, given), shaped))
+                given[GIVEN + name] = operands.shard.cut(value) if operands.shard else value
+        results.append((_with(operands, rule, given), shaped))
     return results
 
 
-def step(pipeline: Pipeline, item: Item, grad: torch.Tensor, signals: Signals) -> dict[str, torch.Tensor]:
+def step(pipeline: Pipeline, operands: Operands, stats: GradStats) -> dict[str, torch.Tensor]:
     """The new parameter and state, by tensor operations alone."""
     rule = pipeline.rule
     assert isinstance(rule, StagedRule)
-    prepared = eager.step(pipeline, _with(item, rule, _room(item, rule, torch.zeros_like)), grad, signals)
-    ((last, shaped),) = _across(pipeline, [item], [prepared], signals)
-    return {**eager.step(pipeline, last, grad, signals), **shaped}
+    prepared = eager.step(pipeline, _with(operands, rule, _scratch(operands, rule, torch.zeros_like)), stats)
+    ((last, shaped),) = _across(pipeline, [operands], [prepared], stats)
+    return {**eager.step(pipeline, last, stats), **shaped}
 
 
-def step_(pipeline: Pipeline, items: Sequence[Item], signals: Signals, run: Callable[[Sequence[Item]], None]) -> None:
-    """Step one batch in place. `run` makes an elementwise pass over the items that it is given."""
+def _one_pass(settings: Settings, batch: Sequence[Operands], backends: Sequence[str], stats: GradStats) -> None:
+    fused = []
+    for operands, backend in zip(batch, backends, strict=True):
+        program = settings.program(operands)  # for the torch back end too, so that a faulty rule fails alike everywhere
+        if backend == "torch":
+            eager.step_(settings, operands, stats)
+        else:
+            fused.append((operands, Row.of(operands, backend, program)))
+    if fused:
+        launchers = Launchers.ready(fused, settings.numbers)
+        launchers.share(stats, settings.pipeline.clipping.loss_scaled)
+        launchers.run()
+
+
+def step_(settings: Settings, batch: Sequence[Operands], backends: Sequence[str], stats: GradStats) -> None:
+    """Step one batch in place, each parameter's elementwise passes on its own back end."""
+    pipeline, run = settings.pipeline, functools.partial(_one_pass, settings, backends=backends, stats=stats)
     rule = pipeline.rule
     assert isinstance(rule, StagedRule)
     # A skipped pass writes nothing, and a decomposition may refuse whatever happened to lie there.
-    rooms = [_room(item, rule, torch.zeros_like if pipeline.gate.may_skip else _empty_like) for item in items]
-    run([_with(item, rule, room) for item, room in zip(items, rooms, strict=True)])
-    results = _across(pipeline, items, rooms, signals)
+    scratches = [
+        _scratch(operands, rule, torch.zeros_like if pipeline.clipping.may_skip else _empty_like) for operands in batch
+    ]
+    run([_with(operands, rule, scratch) for operands, scratch in zip(batch, scratches, strict=True)])
+    results = _across(pipeline, batch, scratches, stats)
     lasts = [
         last._replace(state={key: _laid_out(key, value, last) for key, value in last.state.items()})
         for last, _ in results
     ]
     pending = [
-        (item.state, shaped, item.state[STEP].clone())
-        for item, (_, shaped) in zip(items, results, strict=True)
+        (operands.state, shaped, operands.state[STEP].clone())
+        for operands, (_, shaped) in zip(batch, results, strict=True)
         if shaped
     ]
 
@@ -136,8 +162,8 @@ def step_(pipeline: Pipeline, items: Sequence[Item], signals: Signals, run: Call
             torch_backend.store(state, shaped)
 
 
-def _laid_out(key: str, tensor: torch.Tensor, item: Item) -> torch.Tensor:
-    param = item.param
+def _laid_out(key: str, tensor: torch.Tensor, operands: Operands) -> torch.Tensor:
+    param = operands.param
     if key == FACTOR or not key.startswith(GIVEN) or not layout.is_dense(param) or layout.same_order(param, tensor):
         return tensor
-    return torch.empty_like(param, dtype=tensor.dtype).copy_(tensor)
+    return layout.copy_like(param, tensor)

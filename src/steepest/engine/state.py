@@ -1,30 +1,32 @@
-"""A parameter's state: which tensors it has, how they are first made, and how others are brought into their form."""
+"""A parameter's state: how it is checked, first made, and brought into the form that a step needs."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from steepest.backends.llvm import team
 from steepest.backends.torch import as_real
-from steepest.engine import layout, storage
-from steepest.engine.pipeline import CODES, EMA, EMA_STARTED, RESIDUAL, SCALES, STEP, UNSTARTED, Pipeline, SlotForm
+from steepest.engine import layout
+from steepest.engine.entries import EMA, EMA_STARTED, RESIDUAL, STEP, UNSTARTED, Entry, Form, SlotSpec
+from steepest.engine.pipeline import Pipeline
+from steepest.engine.storage import CODECS, Codec
 from steepest.graph import BLOCK, Level, Value, widest_float
 from steepest.rules import Slot
 
 SMALLEST_CODED = 4096  # elements. Biases and norms are sensitive, and too small to matter for memory
 _PIECE = 1024 * BLOCK  # elements converted at a time, which bounds the temporaries
 
-Entries = dict[str, torch.Tensor]
+Tensors = dict[str, torch.Tensor]
 
 
 def _at_least_float32(param: torch.Tensor) -> torch.dtype:
-    return torch.promote_types(param.dtype, torch.float32)
+    return torch.float32 if param.dtype in (torch.bfloat16, torch.float16) else param.dtype
 
 
-def dtype_of(slot: SlotForm, param: torch.Tensor, wanted: torch.dtype | None, whole: torch.Size) -> torch.dtype:
-    """The dtype of a slot under `state_dtype=wanted`; int8 stands for codes and scales.
+def dtype_of(slot: SlotSpec, param: torch.Tensor, wanted: torch.dtype | None, whole: torch.Size) -> torch.dtype:
+    """The dtype of a slot under `state_dtype=wanted`. That of a codec stands for all of its entries.
 
     Here and below, `whole` is the shape of the whole parameter, of which `param` may be a shard.
     """
@@ -36,28 +38,22 @@ def dtype_of(slot: SlotForm, param: torch.Tensor, wanted: torch.dtype | None, wh
         return param.dtype if param.dtype == torch.bfloat16 else _at_least_float32(param)
     if slot.holds == "exact" or param.is_complex():
         return _at_least_float32(param)
-    if wanted == torch.int8:
+    if wanted in CODECS:
         return torch.float32 if whole.numel() < SMALLEST_CODED else slot.narrowest
     return wanted
+
+
+def blocks(param: torch.Tensor) -> int:
+    return -(-param.numel() // BLOCK)
 
 
 def _is_compensated(param: torch.Tensor, pipeline: Pipeline) -> bool:
     return pipeline.rounding == "compensated" and param.dtype in (torch.bfloat16, torch.float16)
 
 
-def keys_of(slot: SlotForm) -> tuple[str, ...]:
-    """Those of all the forms that a slot can take."""
-    return slot.name, slot.name + CODES, slot.name + SCALES
-
-
-def has(state: Mapping[str, Any], slot: SlotForm) -> bool:
-    return any(state.get(key) is not None for key in keys_of(slot))
-
-
-def known_keys(pipeline: Pipeline) -> list[str]:
-    """The keys that `complete` reads. Its result replaces all of them."""
-    average = [] if pipeline.ema_decay is None else [EMA, EMA_STARTED]
-    return [STEP, *(key for slot in pipeline.slots for key in keys_of(slot)), *pipeline.shaped, *average, RESIDUAL]
+def _is_shared(value: object) -> bool:
+    """Whether other processes may be stepping it too, as in A3C. It must then stay the tensor that it is."""
+    return isinstance(value, torch.Tensor) and value.is_cpu and layout.is_plain(value) and value.is_shared()
 
 
 def check(
@@ -66,201 +62,216 @@ def check(
     state: Mapping[str, Any],
     pipeline: Pipeline,
     whole: torch.Size,
-    devices: bool = True,
+    loading: bool = False,
 ) -> None:
-    """Raise unless every entry that `state` has can serve `param`."""
-    for key in known_keys(pipeline):
-        value = state.get(key)
-        if value is None:
-            continue
-        level = pipeline.level(key)
-        if level is Level.TENSOR and isinstance(value, int | float):
-            continue
-        if not isinstance(value, torch.Tensor):
-            raise TypeError(f"the state {key!r} of {name} must be a tensor, got {type(value).__name__}")
-        if key in pipeline.shaped:
-            if value.shape != (shape := pipeline.shapes(whole).get(key)) or (devices and value.device != param.device):
-                found = f"{tuple(value.shape)} on {value.device}"
+    """Raise unless every entry that `state` has can serve `param`. Entries that are `loading` will be copied."""
+    table = pipeline.table
+    for key, value in state.items():
+        if value is not None and key in table.entries:
+            _check_entry(name, param, table.entries[key], value, pipeline.shapes(whole).get(key), loading)
+    for slot in table.slots:
+        form = table.found(slot, state)
+        if form and form[0].codec:
+            found = [getattr(state.get(entry.key), "dtype", None) for entry in form]
+            if found != [entry.dtype for entry in form]:
+                raise ValueError(f"the state {slot.name!r} of {name} needs {form[0].codec.description}, got {found}")
+        if form and not loading and not slot.scalar and (form[0].codec or pipeline.state_dtype is not None):
+            value, wanted = state[form[0].key], dtype_of(slot, param, pipeline.state_dtype, whole)
+            if value.dtype != wanted and _is_shared(value):
                 raise ValueError(
-                    f"the state {key!r} of {name} must have the shape {shape} on {param.device}, got {found}"
-                )
-        elif level is Level.ELEMENT:
-            layout.check_pair(name, param, f"state {key!r}", value, devices)
-        elif value.numel() != (count := 1 if level is Level.TENSOR else _blocks(param)):
-            wanted = "one number" if count == 1 else f"{count} numbers"
-            raise ValueError(f"the state {key!r} of {name} must be {wanted}, got shape {tuple(value.shape)}")
-        if key.endswith((CODES, SCALES)):
-            _check_coded(name, key.rpartition("_")[0], state)
-
-
-def _is_shared(value: object) -> bool:
-    """Whether other processes may be stepping it too, as in A3C. It must then stay the tensor that it is."""
-    return isinstance(value, torch.Tensor) and value.is_cpu and layout.is_plain(value) and value.is_shared()
-
-
-def check_shared(
-    name: str, param: torch.Tensor, state: Mapping[str, Any], pipeline: Pipeline, whole: torch.Size
-) -> None:
-    """Raise if `state_dtype` asks to convert a slot that is in shared memory."""
-    for slot in pipeline.slots:
-        wanted = dtype_of(slot, param, pipeline.state_dtype, whole)
-        for key in (slot.name, slot.name + CODES):
-            value = state.get(key)
-            obliged = key != slot.name or (pipeline.state_dtype is not None and not slot.scalar)
-            if obliged and value is not None and _is_shared(value) and value.dtype != wanted:
-                raise ValueError(
-                    f"the state {key!r} of {name} is {value.dtype} in shared memory, and converting it to {wanted} "
-                    "would make it private: give state_dtype the state's own"
+                    f"the state {form[0].key!r} of {name} is {value.dtype} in shared memory, and converting it to "
+                    f"{wanted} would make it private: give state_dtype the state's own"
                 )
 
 
-def _check_coded(name: str, slot: str, state: Mapping[str, Any]) -> None:
-    found = [getattr(state.get(slot + part), "dtype", None) for part in (CODES, SCALES)]
-    if found != [torch.int8, torch.float32]:
-        raise ValueError(f"the 8-bit state {slot!r} of {name} needs int8 codes and float32 scales, got {found}")
+def _check_entry(
+    name: str, param: torch.Tensor, entry: Entry, value: Any, shape: tuple[int, ...] | None, loading: bool
+) -> None:
+    key = entry.key
+    if entry.level is Level.TENSOR and not entry.shaped and isinstance(value, int | float):
+        return
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"the state {key!r} of {name} must be a tensor, got {type(value).__name__}")
+    if entry.shaped:
+        if value.shape != shape or (not loading and value.device != param.device):
+            found = f"{tuple(value.shape)} on {value.device}"
+            raise ValueError(f"the state {key!r} of {name} must have the shape {shape} on {param.device}, got {found}")
+    elif entry.level is Level.ELEMENT:
+        layout.check_pair(name, param, f"state {key!r}", value, devices=not loading)
+    elif value.numel() != (count := 1 if entry.level is Level.TENSOR else blocks(param)):
+        wanted = "one number" if count == 1 else f"{count} numbers"
+        raise ValueError(f"the state {key!r} of {name} must be {wanted}, got shape {tuple(value.shape)}")
 
 
-def _blocks(param: torch.Tensor) -> int:
-    return -(-param.numel() // BLOCK)
+class FirstState:
+    """Makes the first values of entries, for parameters of the dtype, device and range of sizes of `like`."""
+
+    def __init__(self, like: torch.Tensor, pipeline: Pipeline, whole: torch.Size) -> None:
+        self._pipeline, self._device, self._wide = pipeline, like.device, _at_least_float32(like)
+        self._count_dtype, self._is_compensated = widest_float(like.device), _is_compensated(like, pipeline)
+        table, declared = pipeline.table, pipeline.rule.slots()
+        dtypes = {slot: dtype_of(slot, like, pipeline.state_dtype, whole) for slot in table.slots}
+        self._makers = {
+            slot: _maker(table.form(slot, dtype), declared[slot.name], dtype) for slot, dtype in dtypes.items()
+        }
+
+    @staticmethod
+    def key(param: torch.Tensor, whole: torch.Size) -> Hashable:
+        """Parameters of one pipeline that have the same key can share an instance."""
+        return param.dtype, param.device, whole.numel() < SMALLEST_CODED
+
+    def completed(self, param: torch.Tensor, entries: Tensors, whole: torch.Size) -> Tensors:
+        """`entries`, which are in the right form, with first values for whatever they lack."""
+        return (
+            team.fork_safe(self._completed, param, entries, whole)
+            if param.is_cpu
+            else self._completed(param, entries, whole)
+        )
+
+    def _completed(self, param: torch.Tensor, entries: Tensors, whole: torch.Size) -> Tensors:
+        table, made = self._pipeline.table, {}
+        if STEP not in entries:
+            count = UNSTARTED if self._pipeline.clipping.may_skip else 0
+            made[STEP] = torch.scalar_tensor(count, dtype=self._count_dtype, device=self._device)
+        for slot, make in self._makers.items():
+            if not (entries and table.found(slot, entries)):
+                made.update(make(param))
+        for key, shape in self._pipeline.shapes(whole).items():
+            if key not in entries:
+                made[key] = param.new_zeros(shape, dtype=self._wide)
+        if table.averaged and EMA not in entries:
+            made[EMA], made[EMA_STARTED] = param.to(self._wide, copy=True), _scalar(0, param, copy=False)
+        if self._is_compensated and RESIDUAL not in entries:
+            made[RESIDUAL] = torch.zeros_like(param, dtype=table.entries[RESIDUAL].dtype)
+        if not entries:
+            return made
+        return {
+            key: made[key] if key in made else entries[key] for key in table.entries if key in made or key in entries
+        }
 
 
-def fresh(param: torch.Tensor, pipeline: Pipeline) -> Entries:
-    return complete(param, {}, pipeline, param.shape)
+def _maker(form: Form, slot: Slot, dtype: torch.dtype) -> Callable[[torch.Tensor], Tensors]:
+    key, codec = form[0].key, form[0].codec
+    if not (slot.scalar or callable(slot.init) or isinstance(slot.init, torch.Tensor)) and slot.init == 0:
+        return functools.partial(_zeros, form) if codec else lambda param: {key: torch.zeros_like(param, dtype=dtype)}
 
-
-def complete(param: torch.Tensor, state: Mapping[str, Any], pipeline: Pipeline, whole: torch.Size) -> Entries:
-    """The entries that a step needs: those of `state` in the right form, and first values for the rest."""
-    kept = [has(state, slot) for slot in pipeline.slots] + [
-        state.get(key) is not None for key in pipeline.shapes(whole)
-    ]
-    count = state.get(STEP)
-    if kept and not any(kept):
-        count = (
-            UNSTARTED if pipeline.gate.may_skip else 0
-        )  # new moments need a new count, or their bias correction is wrong
-    elif count is None:
-        count = int(any(kept))  # torch's SGD keeps momentum but no count
-    entries = converted(param, {**state, STEP: count}, pipeline, whole)
-    if (
-        all(kept)
-        and (pipeline.ema_decay is None or EMA in entries)
-        and (RESIDUAL in entries or not _is_compensated(param, pipeline))
-    ):
-        return entries
-    make = functools.partial(_missing, param if torch.is_grad_enabled() else param.detach(), entries, pipeline, whole)
-    entries.update(team.fork_safe(make) if param.is_cpu else make())
-    return {key: entries[key] for key in known_keys(pipeline) if key in entries}
-
-
-def _missing(param: torch.Tensor, entries: Entries, pipeline: Pipeline, whole: torch.Size) -> Entries:
-    slots, made = pipeline.rule.slots(), {}
-    for form in pipeline.slots:
-        if not has(entries, form):
-            made.update(_first_value(form, slots[form.name], param, dtype_of(form, param, pipeline.state_dtype, whole)))
-    for key, shape in pipeline.shapes(whole).items():
-        if key not in entries:
-            made[key] = param.new_zeros(shape, dtype=_at_least_float32(param))
-    if pipeline.ema_decay is not None and EMA not in entries:
-        made[EMA] = param.to(_at_least_float32(param), copy=True)
-        made[EMA_STARTED] = _scalar(0, param, copy=False)
-    if _is_compensated(param, pipeline) and RESIDUAL not in entries:
-        made[RESIDUAL] = torch.zeros_like(param, dtype=torch.int16)
-    return made
-
-
-def _first_value(form: SlotForm, slot: Slot, param: torch.Tensor, dtype: torch.dtype) -> Entries:
-    init: Value = slot.init(as_real(param)) if callable(slot.init) else slot.init
-    is_zero = not isinstance(init, torch.Tensor) and init == 0
-    if dtype == torch.int8 and is_zero:
-        return _room_for_codes(form, param)
-    if dtype == torch.int8:
-        return _encoded(form, _first_value(form, slot, param, torch.float32)[form.name], param)
-    value = torch.zeros((), dtype=dtype, device=param.device) if slot.scalar else torch.zeros_like(param, dtype=dtype)
-    if not is_zero:
+    def make(param: torch.Tensor) -> Tensors:
+        init: Value = slot.init(as_real(param)) if callable(slot.init) else slot.init
+        wide = torch.float32 if codec else dtype
+        zeros = torch.zeros((), dtype=wide, device=param.device) if slot.scalar else torch.zeros_like(param, dtype=wide)
         # Not in place, so that a first value may be batched or carry a gradient.
-        real = as_real(value) + (init.reshape(()) if isinstance(init, torch.Tensor) and init.numel() == 1 else init)
-        value = (torch.view_as_complex(real) if value.is_complex() else real).to(dtype)
-    return {form.name: value}
+        real = as_real(zeros) + (init.reshape(()) if isinstance(init, torch.Tensor) and init.numel() == 1 else init)
+        value = (torch.view_as_complex(real) if zeros.is_complex() else real).to(wide)
+        return _encoded(form, codec, value, param) if codec else {key: value}
+
+    return make
+
+
+def fresh(param: torch.Tensor, pipeline: Pipeline) -> Tensors:
+    return FirstState(param, pipeline, param.shape).completed(param, {}, param.shape)
+
+
+def kept(param: torch.Tensor, state: Mapping[str, Any], pipeline: Pipeline, whole: torch.Size) -> Tensors:
+    """The entries of a running optimizer's `state` that a step goes on from, in the form that it needs."""
+    table = pipeline.table
+    present = [bool(table.found(slot, state)) for slot in table.slots]
+    present += [state.get(key) is not None for key in pipeline.shapes(whole)]
+    count = state.get(STEP)
+    if present and not any(present):
+        count = None  # new moments need a new count, or their bias correction is wrong
+    elif count is None and present:
+        count = 1  # some of torch's classes keep a momentum but no count
+    return converted(param, {**state, STEP: count}, pipeline, whole)
 
 
 def converted(
     param: torch.Tensor, state: Mapping[str, Any], pipeline: Pipeline, whole: torch.Size, copy: bool = False
-) -> Entries:
+) -> Tensors:
     """The entries of `state` that a step uses, in the form that it needs. What has that form stays the same object."""
-    entries = {}
+    table, entries = pipeline.table, {}
     if state.get(STEP) is not None:
         entries[STEP] = _scalar(state[STEP], param, copy)
-    for slot in pipeline.slots:
-        if has(state, slot):
-            entries.update(_slot(slot, state, param, dtype_of(slot, param, pipeline.state_dtype, whole), copy))
-    for key in pipeline.shaped:
+    for slot in table.slots:
+        if found := table.found(slot, state):
+            dtype = dtype_of(slot, param, pipeline.state_dtype, whole)
+            entries.update(_in_form(table.form(slot, dtype), dtype, found, state, param, copy))
+    for key in table.shaped:
         if not copy and _is_shared(state.get(key)):
             entries[key] = state[key]
         elif state.get(key) is not None:
             entries[key] = state[key].to(param.device, _at_least_float32(param), copy=copy).contiguous()
-    if pipeline.ema_decay is not None and state.get(EMA) is not None:
+    if table.averaged and state.get(EMA) is not None:
         entries[EMA] = _like(param, state[EMA], _at_least_float32(param), copy)
         entries[EMA_STARTED] = _scalar(state.get(EMA_STARTED, 1), param, copy)
     if _is_compensated(param, pipeline) and state.get(RESIDUAL) is not None:
-        entries[RESIDUAL] = _like(param, state[RESIDUAL], torch.int16, copy)
+        entries[RESIDUAL] = _like(param, state[RESIDUAL], table.entries[RESIDUAL].dtype, copy)
     return entries
 
 
-def _slot(
-    slot: SlotForm, state: Mapping[str, Any], param: torch.Tensor, dtype: torch.dtype, copy: bool = False
-) -> Entries:
-    """One slot of `state`, in `dtype`."""
-    plain, codes, scales = keys_of(slot)
-    value = state.get(plain)
-    if slot.scalar:
-        return {plain: _scalar(value, param, copy)}
-    if value is None and dtype == torch.int8:
-        return {codes: _like(param, state[codes], dtype, copy), scales: state[scales].to(param.device, copy=copy)}
-    if value is None:
-        value = _decoded(slot, state[codes], state[scales], dtype)
-    value = value.to_dense() if value.is_sparse else value  # as torch's SGD keeps momentum for sparse gradients
-    return _encoded(slot, value, param) if dtype == torch.int8 else {plain: _like(param, value, dtype, copy)}
+def _in_form(
+    form: Form, dtype: torch.dtype, found: Form, state: Mapping[str, Any], param: torch.Tensor, copy: bool
+) -> Tensors:
+    """A slot that `state` has in the form `found`."""
+    (key, level, _, codec, _), parts = form[0], [state[entry.key] for entry in found]
+    if level is Level.TENSOR:
+        return {key: _scalar(parts[0], param, copy)}
+    if codec and form == found:
+        return {
+            entry.key: _like(param, part, entry.dtype, copy)
+            if entry.level is Level.ELEMENT
+            else part.to(param.device, copy=copy)
+            for entry, part in zip(form, parts, strict=True)
+        }
+    value = _decoded(found, found[0].codec, parts, torch.float32 if codec else dtype) if found[0].codec else parts[0]
+    value = value.to_dense() if value.is_sparse else value  # torch keeps the momentum of sparse gradients sparse
+    return _encoded(form, codec, value, param) if codec else {key: _like(param, value, dtype, copy)}
 
 
 def _scalar(value: Value, param: torch.Tensor, copy: bool) -> torch.Tensor:
-    dtype = widest_float(param.device)
-    if not copy and param.is_cpu and _is_shared(value):
-        return value  # type: ignore[no-any-return]
+    device = param.device
+    dtype = widest_float(device)
     if not isinstance(value, torch.Tensor):
-        return torch.full((), value, dtype=dtype, device=param.device)
-    return torch.Tensor.to(value.reshape(()) if value.ndim else value, param.device, dtype, copy=copy)
+        return torch.scalar_tensor(value, dtype=dtype, device=device)
+    if not copy and param.is_cpu and (value.ndim or value.dtype != dtype) and _is_shared(value):
+        return value
+    return torch.Tensor.to(value.reshape(()) if value.ndim else value, device, dtype, copy=copy)
 
 
-def _like(param: torch.Tensor, value: torch.Tensor, dtype: torch.dtype, copy: bool) -> torch.Tensor:
+def _like(param: torch.Tensor, value: torch.Tensor, dtype: torch.dtype | None, copy: bool) -> torch.Tensor:
     """`value` in `dtype`, on the device of `param` and in its layout."""
     fits = value.dtype == dtype and (layout.same_order(param, value) or not layout.is_dense(param))
     if not copy and (fits or _is_shared(value)):
         return value
-    return torch.empty_like(param, dtype=dtype).copy_(value)
+    return layout.copy_like(param, value, dtype)
 
 
-def _room_for_codes(slot: SlotForm, param: torch.Tensor) -> Entries:
-    scales = torch.zeros(_blocks(param), dtype=torch.float32, device=param.device)
-    return {slot.name + CODES: torch.zeros_like(param, dtype=torch.int8), slot.name + SCALES: scales}
+def _zeros(form: Form, param: torch.Tensor) -> Tensors:
+    """Every codec decodes these as 0."""
+    return {
+        entry.key: torch.zeros_like(param, dtype=entry.dtype)
+        if entry.level is Level.ELEMENT
+        else torch.zeros(blocks(param), dtype=entry.dtype, device=param.device)
+        for entry in form
+    }
 
 
-def _pieces(*pairs: tuple[torch.Tensor, int]) -> zip:  # type: ignore[type-arg]
-    return zip(*(tensor.reshape(-1).split(_PIECE // per_entry) for tensor, per_entry in pairs), strict=True)
+def _pieces(value: torch.Tensor, form: Form, parts: Sequence[torch.Tensor]) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Matching pieces of a slot's values and of the entries that code them."""
+    lengths = [_PIECE, *(_PIECE if entry.level is Level.ELEMENT else _PIECE // BLOCK for entry in form)]
+    return zip(*(whole.reshape(-1).split(n) for whole, n in zip((value, *parts), lengths, strict=True)), strict=True)
 
 
-def _encoded(slot: SlotForm, value: torch.Tensor, param: torch.Tensor) -> Entries:
-    entries = _room_for_codes(slot, param)
-    all_codes = entries[slot.name + CODES].contiguous()
-    for piece, codes, scales in _pieces((value, 1), (all_codes, 1), (entries[slot.name + SCALES], BLOCK)):
-        new_codes, new_scales = storage.CODES[slot.holds].encode(piece.to(param.device, torch.float32), None)
-        codes.copy_(new_codes)
-        scales.copy_(new_scales)
-    entries[slot.name + CODES].copy_(all_codes)
-    return entries
+def _encoded(form: Form, codec: Codec, value: torch.Tensor, param: torch.Tensor) -> Tensors:
+    entries = _zeros(form, param)
+    row_major = [part.contiguous() for part in entries.values()]
+    for piece, *targets in _pieces(value, form, row_major):
+        for target, part in zip(targets, codec.encode(piece.to(param.device, torch.float32), None), strict=True):
+            target.copy_(part)
+    return {key: target.copy_(part) for (key, target), part in zip(entries.items(), row_major, strict=True)}
 
 
-def _decoded(slot: SlotForm, all_codes: torch.Tensor, all_scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    value = torch.empty(all_codes.shape, dtype=dtype, device=all_codes.device)
-    for piece, codes, scales in _pieces((value, 1), (all_codes, 1), (all_scales, BLOCK)):
-        piece.copy_(storage.CODES[slot.holds].decode(codes.int(), scales))
+def _decoded(form: Form, codec: Codec, parts: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    value = torch.empty(parts[0].shape, dtype=dtype, device=parts[0].device)
+    for piece, *coded in _pieces(value, form, parts):
+        piece.copy_(codec.decode(*[part if part.is_floating_point() else part.int() for part in coded]))
     return value

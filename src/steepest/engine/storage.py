@@ -1,11 +1,13 @@
 """Storage formats, written once for every rule and back end: 16-bit rounding, compensation and 8-bit codes."""
 
 import struct
+from collections.abc import Callable
+from typing import Protocol
 
 import torch
 
 from steepest import bits, ops
-from steepest.graph import Value
+from steepest.graph import Level, Value
 
 _BFLOAT16_NAN = 0x7FC0
 _SMALLEST_NORMAL_HALF = 2.0**-14
@@ -22,14 +24,14 @@ def _mix(x: Value) -> Value:
 
 
 class Noise:
-    """Draws up to 16 bits for each element: a hash of its parameter's place, its index, the step and the draw.
+    """Draws up to 16 bits for each element: a hash of its parameter's seed, its index, the step and the draw.
 
     A new optimizer counts from 1 again, so the gradient goes in too: the element's own, and a few others, because
     its own may be 0 or one of a few 16-bit values. Ranks and resumed runs have the same gradients.
     """
 
-    def __init__(self, place: Value, step: Value, index: Value, grad: Value) -> None:
-        self._place, self._step, self._index, self._grad = place, step, index, grad
+    def __init__(self, seed: Value, step: Value, index: Value, grad: Value) -> None:
+        self._seed, self._step, self._index, self._grad = seed, step, index, grad
         self._draws = 0
         self._of_tensor: Value = None
         self._of_element: Value = None
@@ -40,7 +42,7 @@ class Noise:
         if self._draws % 2 == 0:
             return bits.shift_right(self._hash, 32 - width)
         if self._draws == 1:
-            self._of_tensor = _mix(_mix(bits.to_int(self._step)) + self._place)
+            self._of_tensor = _mix(_mix(bits.to_int(self._step)) + self._seed)
             for sample in bits.samples(self._grad, _SAMPLES):
                 self._of_tensor = (self._of_tensor ^ bits.of_float(sample)) * _GOLDEN
             self._of_element = self._index * _GOLDEN + bits.of_float(self._grad)
@@ -106,7 +108,29 @@ def _largest(x: Value) -> tuple[Value, Value]:
     return scales, ops.maximum(scales, 2.0**-126)
 
 
-class SignedCode:
+class Codec(Protocol):
+    """Stores a slot's values in other tensors. As in `steepest.bits`, it takes and gives integers as int32."""
+
+    description: str
+
+    @property
+    def parts(self) -> tuple[tuple[str, Level, torch.dtype], ...]:
+        """For each tensor, what its key adds to the slot's name, its level and its dtype."""
+
+    @property
+    def decode(self) -> Callable[..., Value]:
+        """From a value for each part."""
+
+    def encode(self, x: Value, noise: Noise | None) -> tuple[Value, ...]:
+        """A value for each part. Without `noise` it rounds to nearest."""
+
+
+class _ByteCode:
+    description = "int8 codes and float32 scales"
+    parts = (("_codes", Level.ELEMENT, torch.int8), ("_scales", Level.BLOCK, torch.float32))
+
+
+class SignedCode(_ByteCode):
     """A value is its block's largest size times the signed square of its code: dense near 0, where most are."""
 
     _TOP = 126.99  # under the last code, so that no rounding error passes it
@@ -121,7 +145,7 @@ class SignedCode:
         return _whole(root * bits.spread(self._TOP / ops.sqrt(largest), x), noise), scales
 
 
-class PositiveCode:
+class PositiveCode(_ByteCode):
     """A value is its block's largest times about the 2nd or 4th power of its code.
 
     Shifting a float's bits halves its logarithm. That gives a root, in straight pieces, which one instruction
@@ -149,9 +173,7 @@ class PositiveCode:
         return _whole(root * (1 / self._unit), noise), scales
 
 
-CODES: dict[str, SignedCode | PositiveCode] = {
-    "signed": SignedCode(),
-    "positive": PositiveCode(1),
-    "squared": PositiveCode(2),
+CODECS: dict[torch.dtype, dict[str, Codec]] = {
+    torch.int8: {"signed": SignedCode(), "positive": PositiveCode(1), "squared": PositiveCode(2)},
 }
-"""For each `Slot.holds` that may be compact."""
+"""For each `state_dtype` that is not a float, and each `Slot.holds` that may be coded."""

@@ -1,4 +1,4 @@
-"""The state of the functional form, and how a caller's nests become one item for each parameter."""
+"""The state of the functional form, and how a caller's nests become one leaf for each parameter."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,8 +10,9 @@ import torch
 from torch.utils import _pytree
 
 from steepest.engine import layout, routing
-from steepest.engine.pipeline import STEP, Pipeline
-from steepest.engine.routing import Item
+from steepest.engine.entries import STEP
+from steepest.engine.operands import Operands
+from steepest.engine.pipeline import Pipeline
 from steepest.functional import nests
 from steepest.functional.nests import Nest
 from steepest.graph import widest_float
@@ -41,9 +42,13 @@ torch.serialization.add_safe_globals([State])
 
 
 class Leaf(NamedTuple):
+    """One parameter with its gradient and state, all as tensors."""
+
+    path: str
     given: Any  # the parameter as the caller holds it
-    item: Item
+    param: torch.Tensor
     grad: torch.Tensor | None
+    state: dict[str, torch.Tensor]
 
 
 def pack(params: Nest, given: Sequence[Any], states: Sequence[Mapping[str, Any]], pipeline: Pipeline) -> State:
@@ -56,60 +61,64 @@ def pack(params: Nest, given: Sequence[Any], states: Sequence[Mapping[str, Any]]
 
 
 def _slot_names(pipeline: Pipeline) -> list[str]:
-    return [*(slot.name for slot in pipeline.slots), *pipeline.shaped]
+    return [*(slot.name for slot in pipeline.table.slots), *pipeline.table.shaped]
 
 
 def unpack(params: Nest, grads: Nest, state: State, pipeline: Pipeline, in_place: bool) -> list[Leaf]:
-    """Check everything, and pair the nests' leaves."""
-    names = _slot_names(pipeline)
+    """Pair the nests' leaves. Whether a leaf's tensors fit each other is for `operands` to check."""
+    names, table = _slot_names(pipeline), pipeline.table
     if not isinstance(state, State):
         raise TypeError(f"state must be a functional.State, as functional.init returns; got {type(state).__name__}")
     if set(state.slots) != set(names):
         raise ValueError(f"state.slots has {list(state.slots)}, but {type(pipeline.rule).__name__} needs {names}")
-    scalars = [STEP] + [slot.name for slot in pipeline.slots if slot.scalar]
+    scalars = [STEP] + [slot.name for slot in table.slots if slot.scalar]
     columns = {STEP: nests.leaves(params, state.step, "state.step", spread=True)}
     for name in names:
         columns[name] = nests.leaves(params, state.slots[name], f"state.slots[{name!r}]")
     pairs = zip(nests.leaves(params, params, "params"), nests.leaves(params, grads, "grads"), strict=True)
     leaves = []
-    for place, ((path, given), (grad_path, grad)) in enumerate(pairs):
+    for index, ((path, given), (grad_path, grad)) in enumerate(pairs):
         param = nests.as_tensor(path, given, in_place)
-        if grad is not None:
-            grad = nests.as_tensor(grad_path, grad)
-            param = param if in_place else _broadcast(param, grad)
-            routing.check(path, param, grad, pipeline.rule)
-        entries, shapes = {}, pipeline.shapes(param.shape)
+        grad = None if grad is None else nests.as_tensor(grad_path, grad)
+        param = param if in_place else _broadcast(param, grad)
+        entries = {}
         for key, column in columns.items():
             if key in scalars:
-                entries[key] = _scalar(*column[place], param.device)
-                continue
-            if key in pipeline.shaped and key not in shapes:
-                continue
-            entries[key] = nests.as_tensor(*column[place], in_place)
-            if key in shapes:
-                if tuple(entries[key].shape) != shapes[key]:
-                    raise ValueError(
-                        f"{column[place][0]} must have the shape {shapes[key]}, got {tuple(entries[key].shape)}"
-                    )
-            elif grad is not None:
-                entries[key] = entries[key] if in_place else _broadcast(entries[key], grad)
-                layout.check_pair(path, param, f"slot {column[place][0]}", entries[key])
-        leaves.append(Leaf(given, Item(path, 0, place, param, entries), grad))
-    return _with_own_scalars(leaves, scalars) if in_place else leaves
+                entries[key] = _scalar(*column[index], param.device)
+            elif key not in table.shaped:
+                value = nests.as_tensor(*column[index], in_place)
+                entries[key] = value if in_place else _broadcast(value, grad)
+            elif (shape := pipeline.shapes(param.shape).get(key)) is not None:
+                entries[key] = nests.as_tensor(*column[index], in_place)
+                if tuple(entries[key].shape) != shape:
+                    raise ValueError(f"{column[index][0]} must have the shape {shape}, got {tuple(entries[key].shape)}")
+        leaves.append(Leaf(path, given, param, grad, entries))
+    if in_place:
+        _give_own_scalars(leaves, scalars)
+    return leaves
 
 
-def _with_own_scalars(leaves: list[Leaf], keys: Sequence[str]) -> list[Leaf]:
+def operands(leaf: Leaf, index: int, pipeline: Pipeline) -> Operands:
+    """Of a leaf that has a gradient. Raises if its tensors do not fit."""
+    assert leaf.grad is not None
+    routing.check(leaf.path, leaf.param, leaf.grad, pipeline.rule)
+    for slot in pipeline.table.slots:
+        if not slot.scalar:
+            role = f"slot state.slots[{slot.name!r}]{leaf.path[len('params') :]}"
+            layout.check_pair(leaf.path, leaf.param, role, leaf.state[slot.name])
+    return Operands(leaf.path, leaf.param, leaf.grad, leaf.state, seed=index)
+
+
+def _give_own_scalars(leaves: list[Leaf], keys: Sequence[str]) -> None:
     """One count may stand for many parameters, and then cannot be the memory of each."""
-    uses = Counter(leaf.item.state[key].data_ptr() for leaf in leaves for key in keys)
-
-    def owned(state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return {**state, **{key: state[key].clone() for key in keys if uses[state[key].data_ptr()] > 1}}
-
-    return [leaf._replace(item=leaf.item._replace(state=owned(leaf.item.state))) for leaf in leaves]
+    uses = Counter([leaf.state[key].data_ptr() for leaf in leaves for key in keys])
+    if len(uses) < len(leaves) * len(keys):
+        for leaf in leaves:
+            leaf.state.update({key: leaf.state[key].clone() for key in keys if uses[leaf.state[key].data_ptr()] > 1})
 
 
-def _broadcast(tensor: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
-    return tensor.expand(grad.shape) if tensor.ndim == 0 else tensor
+def _broadcast(tensor: torch.Tensor, grad: torch.Tensor | None) -> torch.Tensor:
+    return tensor.expand(grad.shape) if grad is not None and tensor.ndim == 0 else tensor
 
 
 def _scalar(path: str, value: Any, device: torch.device) -> torch.Tensor:

@@ -9,13 +9,14 @@ from torch._compile import _disable_dynamo
 from torch.utils.hooks import RemovableHandle
 
 from steepest.optim import options
+from steepest.optim.inputs import named_params
 from steepest.optim.optimizer import Optimizer
 from steepest.optim.options import Group
-from steepest.optim.stepper import Stepper, named_params
+from steepest.optim.stepper import Stepper
 
 
 def _check(optimizer: Optimizer, group: Group) -> None:
-    if options.gate_of([group]).needs_norm:
+    if options.clipping_of([group]).needs_norm:
         raise ValueError(
             "step_in_backward cannot honour max_grad_norm or skip_nonfinite: they need every gradient "
             "before the first update"
@@ -30,7 +31,7 @@ class _Position(NamedTuple):
     name: str
     group: int
     in_group: int
-    place: int
+    seed: int  # its index among all
 
 
 class Handle:
@@ -40,7 +41,7 @@ class Handle:
         self._optimizer, self._accumulation_steps = optimizer, accumulation_steps
         self._hooks: dict[torch.Tensor, RemovableHandle] = {}
         self._positions: dict[torch.Tensor, _Position] = {}
-        self._steppers: dict[_Position, tuple[Stepper, Group]] = {}
+        self._steppers: dict[_Position, Stepper] = {}
         self._gradients: Counter[torch.Tensor] = Counter()  # since the last step()
         self._follow_groups()
         self._step_hook: RemovableHandle | None = optimizer.register_step_post_hook(self._after_step)
@@ -61,14 +62,14 @@ class Handle:
     def _follow_groups(self) -> None:
         """Find each parameter, and hook those that were added or thawed since the last time."""
         self._positions, seen = {}, Counter[int]()
-        for place, (name, group, param) in enumerate(named_params(self._optimizer._groups())):
-            self._positions[param] = _Position(name, group, seen[group], place)
+        for index, (name, group, param) in enumerate(named_params(self._optimizer._groups())):
+            self._positions[param] = _Position(name, group, seen[group], index)
             seen[group] += 1
             if param.requires_grad and param not in self._hooks and not torch.nn.parameter.is_lazy(param):
                 self._hooks[param] = param.register_post_accumulate_grad_hook(self._on_gradient)
 
     def _position(self, param: torch.Tensor) -> _Position | None:
-        groups, known = self._optimizer._groups(), self._positions.get(param)
+        groups, known = self._optimizer.param_groups, self._positions.get(param)
         params = groups[known.group]["params"] if known and known.group < len(groups) else ()
         if not (known and known.in_group < len(params) and params[known.in_group] is param):
             self._follow_groups()
@@ -90,15 +91,14 @@ class Handle:
 
     def _step(self, param: torch.Tensor, position: _Position) -> None:
         """As a group of its own, which follows the real one."""
-        optimizer, main = self._optimizer, self._optimizer._stepper
+        optimizer = self._optimizer
         if position not in self._steppers:
-            self._steppers[position] = Stepper(main.rule, main.backend, only=(position.name, position.place)), {}
-        stepper, group = self._steppers[position]
-        group.update(optimizer.param_groups[position.group], params=[param])
+            self._steppers[position] = optimizer._stepper.for_one_parameter(position.name, position.seed)
+        group = optimizer.defaults | optimizer.param_groups[position.group] | {"params": [param]}
         _check(optimizer, group)
-        stepper.averaging = main.averaging
-        with main.lock:
-            stepper.step([group], {param: optimizer.state[param]}, None, None)
+        with optimizer._stepper.lock:
+            optimizer._check_mode([group])
+            self._steppers[position].step([group], {param: optimizer.state[param]}, None, None)
 
     def _after_step(self, *_: object) -> None:
         """The loop need not call `zero_grad`, so no gradient that `step()` has used may stay."""

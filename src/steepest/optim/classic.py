@@ -1,5 +1,6 @@
 """torch's optimizers. Each class gives its rule the signature of torch's class."""
 
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from torch import Tensor, no_grad
@@ -7,10 +8,11 @@ from torch.nn.parameter import is_lazy
 from typing_extensions import Unpack
 
 from steepest import rules
-from steepest.engine.pipeline import EMA, EMA_STARTED, Gate
+from steepest.engine.entries import EMA, EMA_STARTED
+from steepest.optim.inputs import named_params
 from steepest.optim.optimizer import Optimizer, Params
 from steepest.optim.options import Options, pipeline_of
-from steepest.optim.stepper import completed, named_params
+from steepest.optim.state_maker import StateMaker
 
 Betas: TypeAlias = tuple[float | Tensor, float | Tensor]
 
@@ -61,7 +63,7 @@ class Adagrad(Optimizer):
 
     def share_memory(self) -> None:
         """Make the state now, in shared memory, for processes that step the same parameters."""
-        for param, entries in self._unborn().values():
+        for param, entries in self._first_states().values():
             self.state[param].update(entries)
         for entries in self.state.values():
             for tensor in entries.values():
@@ -72,7 +74,7 @@ class Adagrad(Optimizer):
 
         def fill(_: object, state_dict: dict[str, Any]) -> None:
             keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-            for index, (_, entries) in self._unborn().items():
+            for index, (_, entries) in self._first_states().items():
                 state_dict["state"][keys[index]] = {
                     key: value for key, value in entries.items() if key not in (EMA, EMA_STARTED)
                 }
@@ -81,10 +83,12 @@ class Adagrad(Optimizer):
             return super().state_dict()
 
     @no_grad()
-    def _unborn(self) -> dict[int, tuple[Tensor, dict[str, Tensor]]]:
-        pipelines = [pipeline_of(rules.Adagrad, group, Gate()) for group in self._groups()]
+    def _first_states(self) -> dict[int, tuple[Tensor, Mapping[str, Tensor]]]:
+        """By index, each parameter that has not been stepped, and the state that it would start with."""
+        maker = StateMaker()
+        pipelines = [pipeline_of(rules.Adagrad, group) for group in self._groups()]
         return {
-            index: (param, completed(name, param, {}, pipelines[group])[0])
+            index: (param, maker.complete(name, param, None, pipelines[group]).entries)
             for index, (name, group, param) in enumerate(named_params(self.param_groups))
             if not self.state.get(param) and not is_lazy(param)
         }

@@ -6,21 +6,19 @@ from typing import Any
 
 import torch
 
-from steepest.engine import routing, stages
-from steepest.engine.pipeline import Gate
-from steepest.engine.routing import Item
+from steepest.engine import routing
+from steepest.engine.operands import Operands
 from steepest.optim import options, shards
+from steepest.optim.inputs import named_params
 from steepest.optim.options import Group
-from steepest.optim.stepper import Stepper, named_params
-from steepest.rules.staged import StagedRule
+from steepest.optim.stepper import Stepper
 
 _NAMES_SHOWN = 3
 
 
 def explain(title: str, stepper: Stepper, groups: Sequence[Group], states: Mapping[Any, Any]) -> str:
-    """Parameters are shown as the last step served them; those it left out, as the next one would."""
-    plan = stepper.plan
-    routes = {item.param: route for item, route in zip(plan.items, plan.routes, strict=True)} if plan else {}
+    """Parameters are shown as they were last served; those that never were, as the next step would."""
+    routes = stepper.routes()
     served = defaultdict(list)
     frozen, lazy = [], 0
     widened: dict[tuple[str, torch.dtype], None] = {}
@@ -32,31 +30,30 @@ def explain(title: str, stepper: Stepper, groups: Sequence[Group], states: Mappi
         if not param.requires_grad and param.grad is None:
             frozen.append(part)
             continue
-        if part in routes:
-            route = routes[part]
+        if param in routes:
+            route = routes[param]
         elif groups[index]["differentiable"]:
             route = routing.DIFFERENTIABLE
         else:
             grad = part if param.grad is None or part is not param else param.grad
-            route = routing.route(Item(name, index, 0, part, {}), grad, stepper.backend)
-        pipeline = options.pipeline_of(stepper.rule, groups[index], Gate())
-        for slot in pipeline.slots:
+            route = routing.route(Operands(name, part, grad, {}), stepper.backend)
+        pipeline = options.pipeline_of(stepper.rule, groups[index])
+        for slot in pipeline.table.slots:
             if slot.narrowest.itemsize > (pipeline.state_dtype or part.dtype).itemsize:
                 widened[slot.name, slot.narrowest] = None
-        staged = stages.is_staged(pipeline, Item(name, index, 0, param, {}))
-        stage = "" if not isinstance(pipeline.rule, StagedRule) else "whole tensors, " if staged else "AdamW, "
-        served[route, part.device, part.dtype, part is not param, stage].append((name, part))
+        method = pipeline.rule._method(tuple(param.shape))
+        served[route, part.device, part.dtype, part is not param, method].append((name, part))
 
     lines = [title]
     total = 0
-    for (route, device, dtype, sharded, stage), named in served.items():
+    for (route, device, dtype, sharded, method), named in served.items():
         size = sum(param.numel() for _, param in named)
         total += size
         how = f"not fused, because {route.reason}" if route.reason else "fused"
-        kind = f"{str(dtype).removeprefix('torch.')} on {device}"
+        where = f"{str(dtype).removeprefix('torch.')} on {device}"
         count = f"{len(named):,} {'shards' if sharded else 'tensors'}"
-        lines.append(f"  {route.backend}: {count}, {size:,} parameters, {kind}, {stage}{how}")
-        if route.reason or stage:
+        lines.append(f"  {route.backend}: {count}, {size:,} parameters, {where}, {method and method + ', '}{how}")
+        if route.reason or method:
             more = f" and {len(named) - _NAMES_SHOWN} more" if len(named) > _NAMES_SHOWN else ""
             lines.append(f"    {', '.join(name for name, _ in named[:_NAMES_SHOWN])}{more}")
     for key, dtype in widened:

@@ -116,6 +116,11 @@ class ScheduleFreeAdamW(Optimizer):
         super().add_param_group(param_group)
         param_group["train_mode"] = self.param_groups[0].get("train_mode", True)
 
+    def _check_mode(self, groups: list[Group]) -> None:
+        super()._check_mode(groups)
+        if not all(group.get("train_mode", True) for group in groups):
+            raise RuntimeError("step() was called in eval mode, where the model holds the average: call train() first")
+
     def train(self) -> None:
         """Put the weights at which gradients are taken into the model. This is the mode at the start."""
         self._switch(True)
@@ -133,12 +138,12 @@ class ScheduleFreeAdamW(Optimizer):
         def switch() -> None:
             torch.clear_autocast_cache()
             while todo:
-                (group, param), place = todo[-1], len(todo)
-                if place not in ready:
-                    ready[place] = self._switched(param, float(group["betas"][0]), train_mode)
-                shards.local(param).copy_(ready[place])
+                (group, param), index = todo[-1], len(todo)
+                if index not in ready:
+                    ready[index] = self._switched(param, float(group["betas"][0]), train_mode)
+                shards.local(param).copy_(ready[index])
                 todo.pop()
-                del ready[place]
+                del ready[index]
             for group in groups:
                 group["train_mode"] = train_mode
 

@@ -11,13 +11,16 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from typing_extensions import Unpack
 
 from steepest.backends import torch as torch_backend
-from steepest.engine import fields, plan, routing
-from steepest.engine.pipeline import EMA, EMA_STARTED
+from steepest.engine import fields, norms, routing
+from steepest.engine.entries import EMA, EMA_STARTED
 from steepest.graph import Value
 from steepest.interrupts import on_interrupt
-from steepest.optim import checkpoint, explain, options, rates, shards
+from steepest.optim import explain, options, rates, shards
+from steepest.optim.checkpoint import convert, origin
+from steepest.optim.group_reader import MissingSetting
+from steepest.optim.inputs import Members, named_params
 from steepest.optim.options import Group, Options
-from steepest.optim.stepper import MissingSetting, Stepper, StepReport, named_params
+from steepest.optim.stepper import Stepper, StepReport
 from steepest.rules import Rule
 
 Params: TypeAlias = (
@@ -45,10 +48,6 @@ def _hooked_on_demand(step: Step) -> Step:
 
     wrapper.hooked = wrapper.hooked_on_demand = True  # type: ignore[attr-defined]
     return wrapper  # type: ignore[return-value]
-
-
-# Under torch.compile the step stays outside the graph, on its own kernels.
-_step = _disable_dynamo(Stepper.step)
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -99,10 +98,10 @@ class Optimizer(torch.optim.Optimizer):
     def _groups(self) -> list[Group]:
         """`param_groups`. Those that were assigned, such as torch's, first get the settings that they lack."""
         groups = self.param_groups
-        if not all(checkpoint.FORMAT in group and group.keys() >= self.defaults.keys() for group in groups):
+        if not all(origin.FORMAT in group and group.keys() >= self.defaults.keys() for group in groups):
             options.check_groups(self._stepper.rule, [self.defaults | group for group in groups])
             for group in groups:
-                group.update(self.defaults | group | checkpoint.stamp(self._stepper.rule))
+                group.update(self.defaults | group | origin.stamp(self._stepper.rule))
                 if rates.RELATIVE not in group:
                     rates.remember(group)
         return groups
@@ -114,7 +113,9 @@ class Optimizer(torch.optim.Optimizer):
             requested = options.switched_on(param_group)
         super().add_param_group(param_group)
         try:
-            options.check_groups(self._stepper.rule, [self.defaults | self.param_groups[0], param_group])
+            options.check_groups(self._stepper.rule, [param_group])
+            if len(self.param_groups) > 1:
+                options.clipping_of([self.defaults | self.param_groups[0], param_group])
             for name in options.UNSAVED:
                 if name in param_group and param_group.pop(name) != getattr(self._stepper, name):
                     raise ValueError(f"{name} is an option of the optimizer, not of a group")
@@ -123,7 +124,7 @@ class Optimizer(torch.optim.Optimizer):
         except Exception:
             self.param_groups.pop()
             raise
-        param_group.update(checkpoint.stamp(self._stepper.rule))
+        param_group.update(origin.stamp(self._stepper.rule))
         rates.remember(param_group)
         self._requested = self._requested | requested
 
@@ -140,19 +141,29 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._update()
+        return loss
+
+    @_disable_dynamo  # under torch.compile the step stays outside the graph, on its own kernels
+    def _update(self) -> None:
         # GradScaler sets these two around its call.
         loss_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        try:
-            _step(self._stepper, self.param_groups, self.state, loss_scale, found_inf)
-        except MissingSetting:
-            _step(self._stepper, self._groups(), self.state, loss_scale, found_inf)
-        return loss
+        with self._stepper.lock:
+            self._check_mode(self.param_groups)
+            try:
+                self._stepper.step(self.param_groups, self.state, loss_scale, found_inf)
+            except MissingSetting:
+                self._stepper.step(self._groups(), self.state, loss_scale, found_inf)
+
+    def _check_mode(self, groups: list[Group]) -> None:
+        """Raise unless the model holds the weights that `groups` train."""
+        if self._stepper.averaging:
+            raise RuntimeError("step() was called inside ema_weights(), where the model holds the average")
 
     @property
     def last_step(self) -> StepReport:
         """The last step's `grad_norm`, and whether it `clipped` or `skipped`."""
-        with self._stepper.lock:
-            return self._stepper.report()
+        return self._stepper.report()
 
     @property
     def lr(self) -> float:
@@ -166,13 +177,14 @@ class Optimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def grad_norm(self) -> torch.Tensor:
         """The L2 norm of all the gradients as they are now, summed in float64. With shards, every rank must call it."""
-        ranks = self._stepper.ranks(self.param_groups)
-        grads: list[list[torch.Tensor]] = [[] for _ in range(ranks.kinds if ranks else 1)]
-        for _, _, param in named_params(self.param_groups):
-            if param.grad is not None:
-                grads[ranks.kind(param) if ranks else 0].append(shards.local_grad(param))
-        norms = [plan.norm(alike, self._stepper.backend) for alike in grads]
-        return ranks.total(norms) if ranks else norms[0]
+        params = [param for group in self.param_groups for param in group["params"]]
+        ranks = Members(params, [len(params)], self._stepper.norm_group, None).ranks
+        buckets: list[list[torch.Tensor]] = [[] for _ in range(ranks.buckets if ranks else 1)]
+        for param in params:
+            if (grad := param.grad) is not None:
+                buckets[ranks.bucket(param) if ranks else 0].append(shards.local_grad(param, grad))
+        found = [norms.norm(grads, self._stepper.backend) for grads in buckets]
+        return ranks.total(found) if ranks else found[0]
 
     @torch.no_grad()
     def scale_grads(self, c: Value) -> None:
@@ -214,23 +226,23 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         self._groups()
         # Ahead of the user's hooks, which may change the layout.
-        with self.register_state_dict_post_hook(lambda _, saved: checkpoint.portable(saved), prepend=True):
+        with self.register_state_dict_post_hook(lambda _, saved: convert.portable(saved), prepend=True):
             return super().state_dict()
 
     def torch_state_dict(self) -> dict[str, Any]:
         """`state_dict()` with compact state expanded, for torch's class."""
-        return checkpoint.expanded(self.state_dict(), self._stepper.rule, self.param_groups)
+        return convert.expanded(self.state_dict(), self._stepper.rule, self.param_groups)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take a copy of a checkpoint of this class or torch's. If it does not fit, raise and change nothing."""
         state_dict = state_dict.copy()
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
-        groups, state = checkpoint.read(state_dict, self._stepper.rule, self._groups(), self._requested)
+        groups, state = convert.read(state_dict, self._stepper.rule, self._groups(), self._requested)
         with self._stepper.lock:
             self.__setstate__({"state": state, "param_groups": groups})
         # A group added later must agree with the others on these.
-        self.defaults.update({name: group[name] for group in groups for name in ("max_grad_norm", "skip_nonfinite")})
+        self.defaults.update({name: group[name] for group in groups for name in options.OF_ALL_GROUPS})
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 

@@ -8,7 +8,8 @@ from typing import Any, Literal, TypedDict
 import torch
 
 from steepest.engine import fields
-from steepest.engine.pipeline import ROUNDINGS, Gate, Pipeline, Settings
+from steepest.engine.clipping import Clipping
+from steepest.engine.pipeline import ROUNDINGS, Pipeline
 from steepest.rules import Rule, checks
 from steepest.rules.staged import StagedRule
 
@@ -42,6 +43,8 @@ DEFAULTS: Group = {
     "rounding": "stochastic",
 }
 """The options that are keys of every group."""
+OF_ALL_GROUPS = ("max_grad_norm", "skip_nonfinite")
+"""The options on which every group must agree."""
 UNSAVED = ("backend", "norm_group")
 """The options that belong to the machine."""
 
@@ -85,7 +88,7 @@ def check_groups(rule: type[Rule], groups: Sequence[Mapping[str, Any]]) -> None:
         if group["ema_decay"] is not None:
             is_decay = lambda decay: decay is not False and 0 <= decay < 1  # noqa: E731
             checks.require(is_decay, "at least 0 and below 1, or None", ema_decay=group["ema_decay"])
-    gate_of(groups)
+    clipping_of(groups)
     for group in groups:
         _check_storage(group)
 
@@ -104,9 +107,9 @@ def _check_storage(group: Mapping[str, Any]) -> None:
         )
 
 
-def gate_of(groups: Sequence[Mapping[str, Any]], loss_scaled: bool = False) -> Gate:
-    gates = [Gate.of(group["max_grad_norm"], group["skip_nonfinite"], loss_scaled) for group in groups]
-    first, *others = gates or [Gate()]
+def clipping_of(groups: Sequence[Mapping[str, Any]], loss_scaled: bool = False) -> Clipping:
+    each = [Clipping.of(group["max_grad_norm"], group["skip_nonfinite"], loss_scaled) for group in groups]
+    first, *others = each or [Clipping()]
     for other in others:
         if other != first:
             raise ValueError(
@@ -116,11 +119,8 @@ def gate_of(groups: Sequence[Mapping[str, Any]], loss_scaled: bool = False) -> G
     return first
 
 
-def pipeline_of(rule: type[Rule], group: Mapping[str, Any], gate: Gate) -> Pipeline:
+def pipeline_of(rule: type[Rule], group: Mapping[str, Any], clipping: Clipping | None = None) -> Pipeline:
     storage = group["state_dtype"], group["rounding"], group["differentiable"]
-    return Pipeline.of(fields.unchecked(rule, group), gate, group["ema_decay"], *storage, skippable=True)
-
-
-def settings_of(rule: type[Rule], groups: Sequence[Mapping[str, Any]], loss_scaled: bool) -> list[Settings]:
-    gate = gate_of(groups, loss_scaled)
-    return [Settings.of(pipeline_of(rule, group, gate)) for group in groups]
+    return Pipeline.of(
+        fields.unchecked(rule, group), clipping or Clipping(), group["ema_decay"], *storage, skippable=True
+    )

@@ -19,7 +19,7 @@ def _pieces(param: Any) -> int:
 
 
 class Ranks:
-    """Sorts parameters into kinds, by their number of shards.
+    """Sorts parameters into buckets, by their number of shards.
 
     A rank's squares, each times that number, have the whole sum for their mean over the mesh. So copies are averaged,
     plain tensors among them, and all ranks agree even on an inf that one of them has.
@@ -28,28 +28,23 @@ class Ranks:
     """
 
     def __init__(self, params: Sequence[Any], norm_group: Any) -> None:
-        self._kinds = {pieces: kind for kind, pieces in enumerate(dict.fromkeys(map(_pieces, params)) or [1])}
-        self.kinds = len(self._kinds)
+        self._buckets = {pieces: bucket for bucket, pieces in enumerate(dict.fromkeys(map(_pieces, params)) or [1])}
+        self.buckets = len(self._buckets)
         meshes = list(dict.fromkeys(param.device_mesh for param in filter(shards.is_sharded, params)))
         groups = [mesh.get_group(axis) for mesh in meshes for axis in range(mesh.ndim) if mesh.size(axis) > 1]
         by_members = {tuple(torch.distributed.get_process_group_ranks(group)): group for group in groups}
         self._groups = [*by_members.values(), *([] if norm_group is None else [norm_group])]
-        self._weights = [pieces / math.prod(map(len, by_members)) for pieces in self._kinds]
+        self._weights = [pieces / math.prod(map(len, by_members)) for pieces in self._buckets]
         # Offloaded shards are not where their group can reduce, and a rank of ZeroRedundancyOptimizer may have none.
-        kind = meshes[0].device_type if meshes else _device_type(norm_group, params)
-        devices = (param.device for param in params if param.device.type == kind)
-        self._device = next(devices, torch.device(kind))
+        device_type = meshes[0].device_type if meshes else _device_type(norm_group, params)
+        devices = (param.device for param in params if param.device.type == device_type)
+        self._device = next(devices, torch.device(device_type))
 
-    @staticmethod
-    def of(params: Sequence[torch.Tensor], norm_group: Any) -> "Ranks | None":
-        """None where this process has all there is."""
-        return Ranks(params, norm_group) if norm_group is not None or any(map(shards.is_sharded, params)) else None
-
-    def kind(self, param: torch.Tensor) -> int:
-        return self._kinds[_pieces(param)]
+    def bucket(self, param: torch.Tensor) -> int:
+        return self._buckets[_pieces(param)]
 
     def total(self, norms: Sequence[torch.Tensor]) -> torch.Tensor:
-        """From this rank's norm for each kind: an all-reduce of one number for each mesh dimension."""
+        """From this rank's norm for each bucket: an all-reduce of one number for each mesh dimension."""
         total, *others = (
             moved(norm, self._device).square() * weight for norm, weight in zip(norms, self._weights, strict=True)
         )

@@ -1,6 +1,8 @@
 """Adam and its family."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from steepest import ops
 from steepest.graph import Value
@@ -90,6 +92,13 @@ class AdamW(Adam):
 
     weight_decay: Value = 1e-2
     decoupled_weight_decay: bool = True
+
+    @classmethod
+    def _from_torch(cls, group: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """torch's Adam saves the same keys, and without decay it is the same algorithm."""
+        if group.get("weight_decay") and not group.get("decoupled_weight_decay", True):
+            return None
+        return {**group, "decoupled_weight_decay": True}
 
 
 @dataclass(frozen=True)

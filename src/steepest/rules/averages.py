@@ -25,6 +25,14 @@ class Slot32(Slot):
     _narrowest = torch.float32
 
 
+# Made once, since a schedule of the decays asks for them on every step.
+_MOMENTA = Slot(), Slot16(), Slot32()
+_MAGNITUDES = {
+    "positive": (Slot(holds="positive"), Slot16(holds="positive")),
+    "squared": (Slot(holds="squared"), Slot16(holds="squared")),
+}
+
+
 def is_above(decay: Value, limit: float) -> bool:
     """A decay that cannot be read for free, such as a tensor on a GPU, counts as an ordinary one."""
     if isinstance(decay, torch.Tensor):
@@ -34,9 +42,9 @@ def is_above(decay: Value, limit: float) -> bool:
 
 def momentum(decay: Value, int8_limit: float = 0.98) -> Slot:
     """For a moving average of signed values. Those mostly cancel, and the noise does not."""
-    return Slot32() if is_above(decay, 0.999) else Slot16() if is_above(decay, int8_limit) else Slot()
+    return _MOMENTA[2 if is_above(decay, 0.999) else 1 if is_above(decay, int8_limit) else 0]
 
 
 def magnitude(decay: Value, holds: Literal["positive", "squared"] = "squared") -> Slot:
     """For a moving average or maximum of values that are never negative."""
-    return Slot16(holds=holds) if is_above(decay, 0.999) else Slot(holds=holds)
+    return _MAGNITUDES[holds][1 if is_above(decay, 0.999) else 0]

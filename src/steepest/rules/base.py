@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import torch
 
@@ -49,6 +49,19 @@ class Rule(abc.ABC):
     @abc.abstractmethod
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         """Return the new parameter and the new value of every slot. `step` counts from 1."""
+
+    @classmethod
+    def _from_torch(cls, group: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """The settings that a group saved by torch's class of this name stands for; None if it is not this rule's."""
+        return group
+
+    def _moves_weights(self) -> Value:
+        """Whether a step does, which one at rate 0 does not. It may be traced."""
+        return getattr(self, "lr", 1) != 0
+
+    def _method(self, shape: tuple[int, ...]) -> str:
+        """For `explain()`: how a parameter of `shape` is stepped, if the rule has more than one way."""
+        return ""
 
     def _needs_count(self) -> bool:
         """Whether a checkpoint without a count of steps is incomplete."""

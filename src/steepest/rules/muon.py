@@ -84,6 +84,9 @@ class Muon(StagedRule):
             )
         return self.use_muon
 
+    def _method(self, shape: Shape) -> str:
+        return super()._method(shape) if self._is_staged(shape) else "AdamW"
+
     def _needs_count(self) -> bool:
         return not self.use_muon
 

@@ -67,6 +67,9 @@ class SOAP(Moments, StagedRule):
     def _is_staged(self, shape: Shape) -> bool:
         return bool(self._shapes(shape))
 
+    def _method(self, shape: Shape) -> str:
+        return super()._method(shape) if self._is_staged(shape) else "AdamW"
+
     def _shapes(self, shape: Shape) -> dict[str, Shape]:
         sizes = dict(zip(_SIDES, (shape[0], math.prod(shape[1:])), strict=True)) if len(shape) > 1 else {}
         kept = [(side, size) for side, size in sizes.items() if size <= self.max_precond_dim]

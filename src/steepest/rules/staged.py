@@ -43,6 +43,9 @@ class StagedRule(Rule):
         """Those of the shaped slots that a parameter of `shape` has."""
         return {}
 
+    def _method(self, shape: Shape) -> str:
+        return "whole tensors"
+
     def _needs_finite_squares(self) -> bool:
         return True
 

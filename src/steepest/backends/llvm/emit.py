@@ -30,8 +30,8 @@ class Job(enum.IntEnum):
     ROW_COUNT = enum.auto()
     ROW_WORDS = enum.auto()
     ROWS = enum.auto()
-    OWNERS = enum.auto()  # each chunk's row
-    MOVING = enum.auto()  # each row's first column
+    CHUNK_ROWS = enum.auto()  # each chunk's row
+    GRADS = enum.auto()  # each row's gradient, or null to leave the row out
     NUMBERS = enum.auto()
     SHARED = enum.auto()
     COEFFICIENTS = enum.auto()
@@ -43,19 +43,22 @@ class _Row(NamedTuple):
     """Emits reads of one row of the table."""
 
     f: Function
-    place: Val
+    number: Val
 
     def word(self, type_: Type, word: int) -> Val:
-        start = self.f.binary("mul", self.place, _field(self.f, I64, Job.ROW_WORDS))
+        start = self.f.binary("mul", self.number, _field(self.f, I64, Job.ROW_WORDS))
         return self.f.load(type_, self.f.at(_field(self.f, PTR, Job.ROWS), "i64", start), word)
 
     def address(self, column: int) -> Val:
         if column == 0:
-            return self.f.load(PTR, _field(self.f, PTR, Job.MOVING), self.place)
+            return self.f.load(PTR, _field(self.f, PTR, Job.GRADS), self.number)
         return self.word(PTR, table.ADDRESSES + column - 1)
 
+    def has_gradient(self) -> Val:
+        return self.f.binary("icmp ne", self.address(0), Val(PTR, "null"))
+
     def coefficients(self, program: Program) -> Val:
-        start = self.f.binary("mul", self.place, len(program.coefficients))
+        start = self.f.binary("mul", self.number, len(program.coefficients))
         return self.f.at(_field(self.f, PTR, Job.COEFFICIENTS), "double", start)
 
 
@@ -70,17 +73,20 @@ def _module(target: Target) -> Module:
 
 @contextmanager
 def _each_chunk(f: Function, backwards: bool = False) -> Iterator[tuple[Val, _Row, Val, Val]]:
-    """Loop over the chunks that this thread gets: each one's index, row, first element and length."""
+    """Loop over the chunks that this thread gets: each one's index, row, first element and length.
+
+    The length is 0 for a row without a gradient.
+    """
     with f.repeat() as proceed:
         claim, chunks = _field(f, I64, Job.CLAIM), _field(f, I64, Job.CHUNK_COUNT)
         first = f.emit(I64, f"atomicrmw add {f.at(f.args[0], 'i64', Job.NEXT_CHUNK)}, {claim} monotonic")
         proceed(f.binary("icmp slt", first, chunks))
         with f.loop(first, f.minimum(f.binary("add", first, claim), chunks)) as turn:
             chunk = f.binary("sub", f.binary("sub", chunks, 1), turn) if backwards else turn
-            row = _Row(f, f.cast("sext", f.load(I32, _field(f, PTR, Job.OWNERS), chunk), "i64"))
+            row = _Row(f, f.cast("sext", f.load(I32, _field(f, PTR, Job.CHUNK_ROWS), chunk), "i64"))
             start = f.binary("mul", f.binary("sub", chunk, row.word(I64, table.FIRST_CHUNK)), CHUNK)
             count = f.minimum(f.binary("sub", row.word(I64, table.SIZE), start), constant(I64, CHUNK))
-            yield chunk, row, start, count
+            yield chunk, row, start, f.select(row.has_gradient(), count, constant(I64, 0))
 
 
 @contextmanager
@@ -144,14 +150,16 @@ def step(program: Program, target: Target) -> str:
     floats = Type(STORAGE[program.dtype], width // program.dtype.itemsize)
     columns = [column for column in program.columns if column.level > Level.TENSOR]
     with module.function("serial", PTR) as f, f.loop(0, _field(f, I64, Job.ROW_COUNT)) as index:
-        _prologue(_Row(f, index), program)
+        row = _Row(f, index)
+        with f.when(row.has_gradient()):
+            _prologue(row, program)
     with module.function("body", PTR, I64, I64, *[PTR] * len(columns)) as f:
         body.Body(f, program, floats, columns).emit()
     with module.function("worker", PTR) as f, _flushing_subnormals(f, target), _each_chunk(f) as (_, row, start, count):
         skip = constant(F64, 0)
         if program.skip is not None:
             skip = f.load(F64, row.coefficients(program), program.coefficients[program.skip])
-        with f.when(f.binary("fcmp oeq", skip, 0)):
+        with f.when(f.binary("and", row.has_gradient(), f.binary("fcmp oeq", skip, 0))):
             with f.when(f.binary("icmp eq", start, 0)):
                 _store_scalars(row, program)
             addresses = {column: row.address(program.columns.index(column)) for column in columns}
@@ -168,8 +176,8 @@ def _prologue(row: _Row, program: Program) -> None:
             values[node] = f.load(F64, numbers, node.detail)
         elif node.op == "shared":
             values[node] = f.load(F64, _field(f, PTR, Job.SHARED), node.detail)
-        elif node.op == "place":
-            values[node] = f.cast("trunc", row.word(I64, table.PLACE), "i32")
+        elif node.op == "seed":
+            values[node] = f.cast("trunc", row.word(I64, table.SEED), "i32")
         elif node.op == "load":
             values[node] = arithmetic.load_scalar(f, node.detail.dtype, row.address(program.columns.index(node.detail)))
         elif node.op == "sample":
@@ -177,8 +185,8 @@ def _prologue(row: _Row, program: Program) -> None:
         else:
             values[node] = arithmetic.operate(f, node, [values[arg] for arg in node.args], F64)
     coefficients = row.coefficients(program)
-    for node, place in program.coefficients.items():
-        f.store(arithmetic.to_coefficient(f, values[node]), coefficients, place)
+    for node, index in program.coefficients.items():
+        f.store(arithmetic.to_coefficient(f, values[node]), coefficients, index)
 
 
 def _sample(row: _Row, program: Program, numerator: int, denominator: int) -> Val:

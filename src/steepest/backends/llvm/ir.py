@@ -124,6 +124,10 @@ class Function:
         yield
         self.lines += [f"br label %{done}", f"{done}:"]
 
+    def return_unless(self, condition: Val) -> None:
+        with self.when(self.binary("xor", condition, 1)):
+            self.lines += ["ret void", f"{self._label()}:"]
+
     @contextmanager
     def loop(self, start: Val | int, stop: Val | int, stride: int = 1) -> Iterator[Val]:
         counter = self.local(I64)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import threading
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -64,13 +65,26 @@ def assembly(ir: str, target: Target) -> str:
         return str(machine.emit_assembly(module))
 
 
-class Kernel:
-    """Machine code for this process: `serial(job)` is for one thread, and `worker(job)` for each of a team."""
+class MachineCode:
+    """A module compiled for this process. `symbols` has the addresses of the foreign functions that it calls."""
 
-    def __init__(self, ir: str) -> None:
+    def __init__(self, ir: str, symbols: Mapping[str, int | None] | None = None) -> None:
         with _LOCK:
+            for name, address in (symbols or {}).items():
+                llvm.add_symbol(name, address)
             self._engine = llvm.create_mcjit_compiler(*_optimized(ir, host()))
             self._engine.finalize_object()
-            signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-            self.serial = signature(self._engine.get_function_address("serial"))
-            self.worker = signature(self._engine.get_function_address("worker"))
+
+    def function(self, name: str, signature: Any) -> Callable[..., None]:
+        with _LOCK:
+            function = signature(self._engine.get_function_address(name))
+        function.machine_code = self  # which must outlive it
+        return function  # type: ignore[no-any-return]
+
+
+class Kernel:
+    """`serial(job)` is for one thread, and `worker(job)` for each of a team."""
+
+    def __init__(self, ir: str) -> None:
+        code, signature = MachineCode(ir), ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+        self.serial, self.worker = code.function("serial", signature), code.function("worker", signature)

@@ -77,6 +77,6 @@ def _run_on_pool(work: Callable[[], None], helpers: int) -> None:
         finish()
 
 
-def fork_safe(work: Callable[[], T]) -> T:
+def fork_safe(work: Callable[..., T], *args: object) -> T:
     """Call `work`, in a forked child on a new thread: there torch's parallel operations hang on the old one."""
-    return _pool().submit(work).result() if _forked else work()
+    return _pool().submit(work, *args).result() if _forked else work(*args)

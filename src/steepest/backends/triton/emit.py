@@ -111,17 +111,18 @@ def _operations(
 
 def _address(program: Program, column: Column) -> str:
     index = program.columns.index(column)
-    return f"tl.load(words + {table.ADDRESSES + index - 1})" if index else "tl.load(moving_ + row)"
+    return f"tl.load(words + {table.ADDRESSES + index - 1})" if index else "tl.load(grads_ + row)"
 
 
 def _find_chunk(row_words: int, chunk: int) -> list[str]:
     return [
-        *_pointers(rows="int64", owners="int32", moving="int64"),
+        *_pointers(rows="int64", chunk_rows="int32", grads="int64"),
         "chunk = tl.program_id(0).to(tl.int64)",
-        "row = tl.load(owners_ + chunk).to(tl.int64)",
+        "row = tl.load(chunk_rows_ + chunk).to(tl.int64)",
         f"words = rows_ + row * {row_words}",
         f"start = (chunk - tl.load(words + {table.FIRST_CHUNK})) * {chunk}",
-        f"count = tl.minimum(tl.load(words + {table.SIZE}) - start, {chunk}).to(tl.int32)",
+        "active = tl.load(grads_ + row) != 0",
+        f"count = tl.where(active, tl.minimum(tl.load(words + {table.SIZE}) - start, {chunk}), 0).to(tl.int32)",
     ]
 
 
@@ -129,36 +130,36 @@ def prologue(program: Program) -> str:
     def given(node: Node) -> str | None:
         if node.op == "number":
             return f"tl.load(numbers_ + tl.load(words + {table.NUMBERS}) + {node.detail})"
-        if node.op == "place":
-            return f"tl.load(words + {table.PLACE}).to(tl.uint32)"
+        if node.op == "seed":
+            return f"tl.load(words + {table.SEED}).to(tl.uint32)"
         if node.op == "shared":
             return f"tl.load(shared_ + {node.detail})"
         if node.op == "load":
             pointer = _pointer(_address(program, node.detail), _STORAGE[node.detail.dtype])
-            if not node.detail.dtype.is_floating_point:
-                return f"tl.load({pointer}).to(tl.float64)"
-            return _loaded(node.detail.dtype, f"tl.load({pointer})", "tl.float64")
+            raw, dtype = f"tl.load({pointer}, mask=active, other=0)", node.detail.dtype
+            return _loaded(dtype, raw, "tl.float64") if dtype.is_floating_point else f"{raw}.to(tl.float64)"
         if node.op == "sample":
             grad, size = program.columns[0], f"tl.load(words + {table.SIZE})"
             element = "{} + {} * {} // {}".format(
                 _pointer(_address(program, grad), _STORAGE[grad.dtype]), size, *node.detail
             )
-            return _loaded(grad.dtype, f"tl.load({element}, mask={size} > 0, other=0)", "tl.float64")
+            return _loaded(grad.dtype, f"tl.load({element}, mask=active & ({size} > 0), other=0)", "tl.float64")
         return None
 
     names = {node: f"v{index}" for index, node in enumerate(program.prologue)}
     lines = [
-        *_pointers(rows="int64", moving="int64", numbers="float64", shared="float64", coefficients="float64"),
+        *_pointers(rows="int64", grads="int64", numbers="float64", shared="float64", coefficients="float64"),
         # Spare lanes repeat the last row, and store the same values.
         f"row = tl.minimum(tl.program_id(0) * {PROLOGUE_ROWS} + tl.arange(0, {PROLOGUE_ROWS}), count - 1).to(tl.int64)",
         f"words = rows_ + row * {table.row_words(program)}",
+        "active = tl.load(grads_ + row) != 0",
         *_operations(program.prologue, names, "tl.float64", given),
         *(
-            f"tl.store(coefficients_ + row * {len(program.coefficients)} + {place}, {names[node]}.to(tl.float64))"
-            for node, place in program.coefficients.items()
+            f"tl.store(coefficients_ + row * {len(program.coefficients)} + {index}, {names[node]}.to(tl.float64))"
+            for node, index in program.coefficients.items()
         ),
     ]
-    return _kernel("steepest_prologue", "rows, count, numbers, moving, shared, coefficients", lines)
+    return _kernel("steepest_prologue", "rows, count, numbers, grads, shared, coefficients", lines)
 
 
 def body(program: Program) -> str:
@@ -229,18 +230,20 @@ def body(program: Program) -> str:
         "else:",
         _indented(path(full=False)),
     ]
+    taken = "active" if program.skip is None else f"active & ({coefficient(program.skip)} == 0)"
     lines = [
         *_find_chunk(table.row_words(program), CHUNK),
         *_pointers(coefficients="float64"),
         *map(first_address, columns),
         *lanes,
-        *(work if program.skip is None else [f"if {coefficient(program.skip)} == 0:", _indented(work)]),
+        f"if {taken}:",
+        _indented(work),
     ]
-    return _kernel("steepest_step", "rows, owners, moving, coefficients", lines)
+    return _kernel("steepest_step", "rows, chunk_rows, grads, coefficients", lines)
 
 
 def squares(dtype: torch.dtype) -> str:
-    """Each chunk's sum of squares. Its table has no addresses but the moving ones."""
+    """Each chunk's sum of squares. Its table has no addresses but the gradients'."""
 
     def add(pointer: str, mask: str) -> list[str]:
         value = _loaded(dtype, f"tl.load({pointer} + offset + lane{mask})", "tl.float64")
@@ -249,7 +252,7 @@ def squares(dtype: torch.dtype) -> str:
     pointer = _pointer("address", _STORAGE[dtype])
     lines = [
         *_find_chunk(table.ADDRESSES, NORM_CHUNK),
-        f"address = tl.load(moving_ + row) + start * {dtype.itemsize}",
+        f"address = tl.load(grads_ + row) + start * {dtype.itemsize}",
         f"lane = tl.arange(0, {_NORM_TILE})",
         f"total = tl.full([{_NORM_TILE}], 0, tl.float64)",
         f"if (count == {NORM_CHUNK}) & ((address & 15) == 0):",
@@ -261,7 +264,7 @@ def squares(dtype: torch.dtype) -> str:
         _indented([_indented(add(pointer, ", mask=offset + lane < count, other=0"))]),
         f"tl.store({_pointer('partials', 'tl.float64')} + chunk, tl.sum(total))",
     ]
-    return _kernel("steepest_squares", "rows, owners, moving, partials", lines)
+    return _kernel("steepest_squares", "rows, chunk_rows, grads, partials", lines)
 
 
 def root_of_sum() -> str:

@@ -16,7 +16,7 @@ _prologue, _body, _squares = functools.cache(emit.prologue), functools.cache(emi
 
 
 class _Call(NamedTuple):
-    """A launch. The addresses of places in the head go between its arguments."""
+    """A launch. The addresses of parts of the head go between its arguments."""
 
     launch: runtime.Launch
     before: tuple[int, ...]
@@ -30,11 +30,13 @@ class Launcher(table.Launcher):
             raise RuntimeError("TRITON_INTERPRET is set, and the interpreter cannot read a GPU's memory by address")
         super().__init__(batches, numbers, shared)
         self._device, self._batches = shared.device, batches
-        self._moving = list(itertools.accumulate((8 * len(batch.rows) for batch in batches[:-1]), initial=8 * numbers))
+        self._grad_offsets = list(
+            itertools.accumulate((8 * len(batch.rows) for batch in batches[:-1]), initial=8 * numbers)
+        )
         self._buffers = [shared]
-        self._on_host: Sequence[float] | None = None
         self._on_device: list[tuple[int, torch.Tensor]] = []
         self._sent = shared  # the device's copy of the head, once there is one
+        self._sent_bytes = b""
         self._stream: int | None = None
 
     def set_numbers(self, numbers: Sequence[float | torch.Tensor]) -> None:
@@ -47,10 +49,7 @@ class Launcher(table.Launcher):
         on_host = list(numbers)
         for index, _ in self._on_device:
             on_host[index] = 0.0
-        floats = list(map(float, on_host))
-        if floats != self._on_host:
-            super().set_numbers(floats)
-            self._on_host = floats
+        super().set_numbers(on_host)
 
     def measure(self) -> None:
         self._on_its_device(lambda: self._launch(self._norm_calls))
@@ -73,13 +72,17 @@ class Launcher(table.Launcher):
             if stream != self._stream and not capturing:
                 for buffer in self._buffers:
                     buffer.record_stream(torch.cuda.current_stream())
-        if self.stale or capturing or stream != self._stream:
+        current = self.head.tobytes()
+        if current != self._sent_bytes or capturing or stream != self._stream:
             # Each copy is a new allocation, so none is overwritten while a launch may read it.
             staged = self._staged(self.head)
             self._sent = staged.to(self._device, non_blocking=True)
             if capturing:
                 _captured.append((self, staged, self._sent))
-            self.stale, self._stream = capturing, stream  # a captured copy has not happened yet
+            self._sent_bytes, self._stream = (
+                b"" if capturing else current,
+                stream,
+            )  # a captured copy has not happened yet
         if numbers:
             floats = self._sent.view(torch.float64)
             torch._foreach_copy_([floats[index] for index, _ in numbers], [number for _, number in numbers], True)
@@ -102,26 +105,25 @@ class Launcher(table.Launcher):
 
     @functools.cached_property
     def _norm_calls(self) -> list[_Call]:
-        sizes = ([table.Row(row.size) for row in batch.rows] for batch in self._batches)
-        tables = [table.tabulate(rows, emit.NORM_CHUNK) for rows in sizes]
-        chunks = sum(len(owners) for _, owners in tables)
-        partials = place = self._kept(chunks)
+        tables = [table.chunked(batch.rows[:, : table.ADDRESSES], emit.NORM_CHUNK) for batch in self._batches]
+        chunks = sum(len(chunk_rows) for _, chunk_rows in tables)
+        partials = address = self._kept(chunks)
         calls = []
-        for batch, (rows, owners), moving in zip(self._batches, tables, self._moving, strict=True):
-            launch = runtime.launch_of(_squares(batch.program.columns[0].dtype), len(owners), self._device)
-            calls.append(_Call(launch, (self._kept(rows), self._kept(owners)), (moving,), (place,)))
-            place += 8 * len(owners)
+        for batch, (rows, chunk_rows), grads in zip(self._batches, tables, self._grad_offsets, strict=True):
+            launch = runtime.launch_of(_squares(batch.program.columns[0].dtype), len(chunk_rows), self._device)
+            calls.append(_Call(launch, (self._kept(rows), self._kept(chunk_rows)), (grads,), (address,)))
+            address += 8 * len(chunk_rows)
         launch = runtime.launch_of(emit.root_of_sum(), 1, self._device)
         return [*calls, _Call(launch, (partials, chunks), (), (self.shared.data_ptr(),))]
 
     @functools.cached_property
     def _step_calls(self) -> list[_Call]:
         calls = []
-        for (program, rows), moving in zip(self._batches, self._moving, strict=True):
-            words, owners = table.tabulate(rows, emit.CHUNK)
+        for (program, rows), grads in zip(self._batches, self._grad_offsets, strict=True):
+            words, chunk_rows = table.chunked(rows, emit.CHUNK)
             address, coefficients = self._kept(words), self._kept(len(rows) * len(program.coefficients))
             prologue = runtime.launch_of(_prologue(program), -(-len(rows) // emit.PROLOGUE_ROWS), self._device)
-            body = runtime.launch_of(_body(program), len(owners), self._device)
-            calls.append(_Call(prologue, (address, len(rows)), (0, moving), (self.shared.data_ptr(), coefficients)))
-            calls.append(_Call(body, (address, self._kept(owners)), (moving,), (coefficients,)))
+            body = runtime.launch_of(_body(program), len(chunk_rows), self._device)
+            calls.append(_Call(prologue, (address, len(rows)), (0, grads), (self.shared.data_ptr(), coefficients)))
+            calls.append(_Call(body, (address, self._kept(chunk_rows)), (grads,), (coefficients,)))
         return calls

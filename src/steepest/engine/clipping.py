@@ -1,0 +1,81 @@
+"""The options that look at all the gradients together: clipping, skipping and a loss scaler's findings."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from steepest import ops
+from steepest.backends.torch import moved
+from steepest.graph import Value, widest_float
+from steepest.rules import checks
+from steepest.rules.terms import is_zero
+
+
+class GradStats(NamedTuple):
+    """What a step knows of all the gradients together."""
+
+    norm: Value = 0.0  # of the gradients as they lie, before unscaling
+    loss_scale: Value = 1.0
+    found_inf: Value = 0.0
+
+    def on(self, device: torch.device) -> "GradStats":
+        """As 0-d tensors there."""
+        return GradStats(*[_on(device, value) for value in self])
+
+
+def _on(device: torch.device, value: Value) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return moved(value.reshape(()), device)
+    return torch.full((), value, dtype=widest_float(device), device=device)
+
+
+class Decision(NamedTuple):
+    """What follows from the statistics. Each is None where no option asks for it."""
+
+    grad_norm: Value
+    factor: Value  # of every gradient
+    clipped: Value
+    skipped: Value
+
+
+@dataclass(frozen=True)
+class Clipping:
+    max_grad_norm: Value = None
+    skip_nonfinite: bool = False
+    loss_scaled: bool = False
+
+    @staticmethod
+    def of(max_grad_norm: Value, skip_nonfinite: bool = False, loss_scaled: bool = False) -> "Clipping":
+        if max_grad_norm is None or is_zero(max_grad_norm):
+            return Clipping(None, bool(skip_nonfinite), loss_scaled)
+        if not isinstance(max_grad_norm, torch.Tensor):
+            checks.require(
+                lambda norm: norm is not True and norm > 0, "0 or more, or None", max_grad_norm=max_grad_norm
+            )
+        return Clipping(max_grad_norm, bool(skip_nonfinite), loss_scaled)
+
+    @property
+    def needs_norm(self) -> bool:
+        return self.max_grad_norm is not None or self.skip_nonfinite
+
+    @property
+    def may_skip(self) -> bool:
+        return self.skip_nonfinite or self.loss_scaled
+
+    def decide(self, stats: GradStats) -> Decision:
+        norm: Value = None
+        factor = clipped = skipped = None
+        if self.loss_scaled:
+            factor, skipped = 1 / stats.loss_scale, stats.found_inf != 0
+        if self.needs_norm:
+            norm = stats.norm if factor is None else stats.norm * factor
+        if self.skip_nonfinite:
+            nonfinite = ~(norm < math.inf)
+            skipped = nonfinite if skipped is None else skipped | nonfinite
+        if self.max_grad_norm is not None:
+            clip = ops.minimum(self.max_grad_norm / (norm + 1e-6), 1)
+            factor = clip if factor is None else clip * factor
+            clipped = clip < 1 if skipped is None else (clip < 1) & ~skipped
+        return Decision(norm, factor, clipped, skipped)

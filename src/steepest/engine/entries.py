@@ -1,0 +1,93 @@
+"""The table of a parameter's entries: which keys its state may have, and what each one is."""
+
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from steepest.engine.storage import CODECS, Codec
+from steepest.graph import Level, TraceError
+
+PARAM, GRAD = "<param>", "<grad>"  # beside the keys of the state, which no slot can then collide with
+STEP, EMA, EMA_STARTED, RESIDUAL = "step", "ema", "ema_started", "param_residual"
+UNSTARTED = -0.0
+"""The count of state that was made for a step that may be skipped. Only the device learns whether it was, so the
+sign tells the next step, also after a resume, to take the slots' first values from the fields as they are then."""
+
+
+class SlotSpec(NamedTuple):
+    """What storage depends on, of a `Slot`."""
+
+    name: str
+    scalar: bool
+    holds: str
+    narrowest: torch.dtype
+
+
+class Entry(NamedTuple):
+    """One key of a parameter's state."""
+
+    key: str
+    level: Level  # whether it has a value for each element, for each block, or one for all
+    dtype: torch.dtype | None = None  # None: a float, whose width follows the parameter and the options
+    codec: Codec | None = None  # None: it holds its values as they are
+    shaped: bool = False  # the rule gives its shape. Only tensor operations touch it, and every rank has all of it
+
+
+Form = tuple[Entry, ...]
+"""The entries that hold one slot in one format. Those of a codec are in the order of its arguments."""
+
+
+class Table:
+    """The entries of one rule under one set of options, in every format. Equal tables are one object."""
+
+    def __init__(self, slots: tuple[SlotSpec, ...], shaped: tuple[str, ...], averaged: bool) -> None:
+        self.slots, self.shaped, self.averaged = slots, shaped, averaged
+        self._forms = {slot.name: _forms(slot) for slot in slots}
+        listed = [
+            Entry(STEP, Level.TENSOR),
+            *(entry for forms in self._forms.values() for form in forms.values() for entry in form),
+            *(Entry(key, Level.TENSOR, shaped=True) for key in shaped),
+            Entry(EMA, Level.ELEMENT),
+            Entry(EMA_STARTED, Level.TENSOR),
+            Entry(RESIDUAL, Level.ELEMENT, torch.int16),
+        ]
+        keys = [entry.key for entry in listed]
+        for slot in slots:
+            if keys.count(slot.name) > 1:
+                raise TraceError(f"a rule names a slot {slot.name!r}, which is reserved: rename it")
+        self.entries = {entry.key: entry for entry in listed if averaged or entry.key not in (EMA, EMA_STARTED)}
+
+    @staticmethod
+    def of(slots: tuple[SlotSpec, ...], shaped: tuple[str, ...], averaged: bool) -> "Table":
+        return (Table if torch.compiler.is_compiling() else _interned)(slots, shaped, averaged)
+
+    def form(self, slot: SlotSpec, dtype: torch.dtype) -> Form:
+        """How `slot` is stored in `dtype`."""
+        forms = self._forms[slot.name]
+        return forms.get(dtype, forms[None])
+
+    def found(self, slot: SlotSpec, state: Mapping[str, object]) -> Form:
+        """The form in which `state` has `slot`, or some of it; empty if it has none."""
+        for form in self._forms[slot.name].values():
+            for entry in form:
+                if state.get(entry.key) is not None:
+                    return form
+        return ()
+
+    def has_codes(self, state: Mapping[str, object]) -> bool:
+        return any(key in self.entries and self.entries[key].codec for key in state)
+
+
+_interned = functools.cache(Table)
+
+
+def _forms(slot: SlotSpec) -> dict[torch.dtype | None, Form]:
+    """By the `state_dtype` that selects each; under None the plain one."""
+    forms: dict[torch.dtype | None, Form] = {None: (Entry(slot.name, Level.TENSOR if slot.scalar else Level.ELEMENT),)}
+    for state_dtype, codecs in CODECS.items():
+        if not slot.scalar and (codec := codecs.get(slot.holds)):
+            parts = [Entry(slot.name + suffix, level, dtype, codec) for suffix, level, dtype in codec.parts]
+            forms[state_dtype] = tuple(parts)
+    return forms

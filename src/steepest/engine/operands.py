@@ -1,0 +1,51 @@
+"""One parameter's part in a step."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+import torch
+
+from steepest.engine.entries import GRAD, PARAM
+
+_REAL = {torch.complex32: torch.float16, torch.complex64: torch.float32, torch.complex128: torch.float64}
+
+
+class Shard(Protocol):
+    """Leads from this rank's part of a tensor to the whole, and back."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+
+    def gather(self, part: torch.Tensor) -> torch.Tensor: ...
+
+    def cut(self, whole: torch.Tensor) -> torch.Tensor: ...
+
+
+class Operands(NamedTuple):
+    """The tensors that a step reads and writes for one parameter. Of a sharded one, they are this rank's parts."""
+
+    name: str  # for messages
+    param: torch.Tensor
+    grad: torch.Tensor
+    state: Mapping[str, torch.Tensor]
+    group: int = 0
+    seed: int = 0  # of the rounding noise: the parameter's index among all
+    bucket: int = 0  # the squares of each bucket have a weight of their own in a norm over several ranks
+    shard: Shard | None = None
+
+    def dtypes(self) -> dict[str, torch.dtype]:
+        """Of the real numbers in each tensor, in the order of a program's columns."""
+        tensors = {GRAD: self.grad, PARAM: self.param, **self.state}
+        return {key: _REAL.get(tensor.dtype, tensor.dtype) for key, tensor in tensors.items()}
+
+    def size(self) -> int:
+        """How many real numbers the parameter has."""
+        return self.param.numel() * (1 + self.param.is_complex())
+
+
+class Route(NamedTuple):
+    """The back end that serves a parameter."""
+
+    backend: str
+    reason: str = ""  # why it is not fused
+    expected: bool = True  # False: the user should be told

@@ -1,0 +1,248 @@
+"""Notices, in as little time as possible, any change to a tensor that would make its row of a plan wrong.
+
+A watch remembers what each tensor was like, and not which object it was. So it keeps nothing alive, and another
+tensor of the same type, dtype, device, shape and strides only changes an address.
+"""
+
+import functools
+import itertools
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from steepest.backends.records import Job, Row, Status, Tensor
+from steepest.backends.table import EMPTY, address_of
+from steepest.engine import layout
+from steepest.engine.operands import Operands
+
+_LEARNING, _CHANGED_COUNT, _MOVED = int(Job.LEARNING), int(Job.CHANGED_COUNT), int(Job.MOVED)
+_USUAL_TENSORS, _USUAL_NDIM = 5, 2  # the records grow if a row has more
+_keys: dict[int, str] = {}  # of all states, by their ids, which the records hold
+
+
+class Inputs:
+    """The tensors of one step as the caller holds them, and those that a watch has accepted."""
+
+    def __init__(self, params: list[Any], grads: list[Any], owners: list[Any], states: list[Any]) -> None:
+        self.params, self.grads = params, grads  # by row. A gradient may be None
+        self.owners, self.states = owners, states  # each state after its parameter, in any order
+        self.accepted_params: list[torch.Tensor] = []
+        self.accepted_state: list[torch.Tensor] = []  # alive until the step ends, whatever another thread does
+
+    def state_indices(self, rows: Iterable[int]) -> list[int]:
+        if self.owners is self.params:
+            return list(rows)
+        indices = dict(zip(map(id, self.owners), itertools.count()))
+        return [indices[id(self.params[row])] for row in rows]
+
+    def lists(self) -> tuple[list[Any], ...]:
+        return self.params, self.grads, self.owners, self.states, self.accepted_state, self.accepted_params
+
+
+class Watch:
+    """The records of a plan's rows. `native` is the compiled scan; without it, the same is done in Python."""
+
+    def __init__(self, native: Callable[..., None] | None, rows: int) -> None:
+        self._native = native
+        self._job = np.zeros(len(Job), np.int64)
+        self._job_address = address_of(self._job)
+        self._descriptions: dict[object, int] = {}  # in Python, the number that stands for each in a record
+        self._set_rows(np.zeros((rows, len(Row)), np.int64))
+        self._set_tensors(np.zeros((rows, _USUAL_TENSORS, Tensor.DIMS + 2 * _USUAL_NDIM), np.int64))
+
+    def _set_rows(self, rows: np.ndarray) -> None:
+        self._rows, self.grad_addresses, self._changed = (
+            rows,
+            np.zeros(len(rows), np.int64),
+            np.zeros(len(rows), np.int64),
+        )
+        for word, array in ((Job.ROWS, rows), (Job.GRADS, self.grad_addresses), (Job.CHANGED, self._changed)):
+            self._job[word] = address_of(array)
+
+    def _set_tensors(self, tensors: np.ndarray) -> None:
+        self._tensors = tensors
+        self._job[Job.TENSORS : Job.WORDS_IN_TENSOR + 1] = address_of(tensors), *tensors.shape[1:]
+
+    def resize(self, rows: int) -> None:
+        if rows != len(self._rows):
+            self._set_rows(_resized(self._rows, (rows, len(Row))))
+            self._set_tensors(_resized(self._tensors, (rows, *self._tensors.shape[1:])))
+
+    def _reserve(self, tensors: int, words: int) -> None:
+        rows, old_tensors, old_words = self._tensors.shape
+        if tensors > old_tensors or words > old_words:
+            self._set_tensors(_resized(self._tensors, (rows, max(tensors, old_tensors), max(words, old_words))))
+
+    @property
+    def addresses(self) -> np.ndarray:
+        """For each row, where its parameter and then its state were last seen; or 0."""
+        return self._tensors[:, 1:, Tensor.ADDRESS]
+
+    @property
+    def extents(self) -> np.ndarray:
+        return self._tensors[:, 1:, Tensor.EXTENT]
+
+    def has_moved(self) -> bool:
+        """Whether any of `addresses` has changed since this was last asked."""
+        if not self._job[_MOVED]:
+            return False
+        self._job[_MOVED] = 0
+        return True
+
+    def changed(self, inputs: Inputs) -> list[int]:
+        """The rows that have a gradient and are not as recorded. The others get their addresses as they are now."""
+        if self._native is None:
+            return self._scan(inputs, Status.WATCHED)
+        self._native(self._job_address, *inputs.lists())
+        count = self._job[_CHANGED_COUNT]
+        return self._changed[:count].tolist() if count else []
+
+    def forget(self, rows: Sequence[int]) -> None:
+        self._rows[rows], self._tensors[rows] = 0, 0
+
+    def note_unwatched(self, row: int, param: torch.Tensor) -> None:
+        """For a row that is checked anew on every step. Its parameter may still overlap another."""
+        span = (param.data_ptr(), layout.extent(param)) if layout.is_plain(param) and param.numel() else (0, 0)
+        if self._rows[row, Row.STATUS] or span != (self.addresses[row, 0], self.extents[row, 0]):
+            self.forget([row])
+            self.addresses[row, 0], self.extents[row, 0] = span
+            self._job[_MOVED] = 1
+
+    def learn(self, checked: Mapping[int, Operands], inputs: Inputs) -> None:
+        """Record these rows, whose tensors are plain, and give them their addresses. Their state is in `inputs`."""
+        heads, tensors = [], []
+        for (row, operands), index in zip(checked.items(), inputs.state_indices(checked), strict=True):
+            param = inputs.params[row]
+            state = inputs.states[index] = dict(inputs.states[index])  # a scan takes no other mapping
+            tensors.append([(0, operands.grad), (0, param), *[(_id(key), state[key]) for key in operands.state]])
+            heads.append((Status.NEW, index, 0, len(tensors[-1])))
+        rows, width = list(checked), max(map(len, tensors))
+        self._reserve(width, Tensor.DIMS + 2 * max([tensor.ndim for own in tensors for _, tensor in own]))
+        names = [[(key, tensor.itemsize) for key, tensor in own] + [(0, 0)] * (width - len(own)) for own in tensors]
+        self.forget(rows)
+        self._rows[rows], self._tensors[rows, :width, : Tensor.ITEMSIZE + 1] = heads, names
+        if self._native is None:
+            self._scan(inputs, Status.NEW)
+        else:
+            self._job[_LEARNING] = 1
+            self._native(self._job_address, *inputs.lists())
+            self._job[_LEARNING] = 0
+        if not self.grad_addresses[rows].all():
+            raise RuntimeError("a parameter or its state was changed during the step, which has written nothing")
+
+    def confirm(self, records: Mapping[int, np.ndarray], inputs: Inputs) -> list[int]:
+        """Give rows the records of other tensors. Returns those whose parameter and gradient match, state aside."""
+        self._reserve(*map(max, zip(*{record.shape for record in records.values()}, strict=True)))
+        grads: list[Any] = [None] * len(inputs.grads)
+        for row, record in records.items():
+            self._tensors[row, : len(record), : record.shape[1]], grads[row] = record, inputs.grads[row]
+        self._rows[list(records)] = [(Status.WATCHED, row, 0, 2) for row in records]
+        accepted = self.grad_addresses.copy()  # this scan sees no gradient in the other rows
+        others = set(self.changed(Inputs(inputs.params, grads, inputs.params, [{}] * len(grads))))
+        self.grad_addresses[:] = accepted
+        if others:
+            self.forget(list(others))
+        return [row for row in records if row not in others]
+
+    def expect_state(self, records: Mapping[int, np.ndarray], inputs: Inputs) -> None:
+        """Let confirmed rows, whose state is now in `inputs`, be compared with the whole of their records."""
+        pairs = zip(inputs.state_indices(records), map(len, records.values()), strict=True)
+        self._rows[list(records)] = [(Status.WATCHED, index, count - 2, count) for index, count in pairs]
+
+    def _scan(self, inputs: Inputs, status: Status) -> list[int]:
+        if status is Status.WATCHED:
+            self.grad_addresses[:] = 0
+        active = [row for row, grad in enumerate(inputs.grads) if grad is not None]
+        return [row for row in active if self._rows[row, Row.STATUS] != status or not self._accept(row, inputs)]
+
+    def _accept(self, row: int, inputs: Inputs) -> bool:
+        status, index, length, count = self._rows[row].tolist()
+        param, records = inputs.params[row], self._tensors[row, :count]
+        if index >= len(inputs.owners) or inputs.owners[index] is not param:
+            return False
+        if not isinstance(state := inputs.states[index], dict):
+            return False
+        entries: list[Any] = [state.get(_keys[key]) for key in records[2:, Tensor.KEY].tolist()]
+        tensors = [inputs.grads[row], param, *entries]
+        if not all(layout.is_plain(tensor) and layout.is_backed(tensor) for tensor in tensors):
+            return False
+        descriptions = [(tensor.dtype, tensor.device, tensor.shape, tensor.stride()) for tensor in tensors]
+        numbers = [self._descriptions.setdefault(each, len(self._descriptions)) for each in descriptions]
+        if status == Status.NEW:
+            self._rows[row] = Status.WATCHED, index, len(state), count
+            records[:, Tensor.DISPATCH_KEYS], records[:, Tensor.EXTENT] = numbers, list(map(layout.extent, tensors))
+        elif len(state) != length or numbers != records[:, Tensor.DISPATCH_KEYS].tolist():
+            return False
+        addresses = [tensor.data_ptr() if tensor.numel() else EMPTY for tensor in tensors]
+        self._job[_MOVED] |= addresses[1:] != records[1:, Tensor.ADDRESS].tolist()
+        records[:, Tensor.ADDRESS], self.grad_addresses[row] = addresses, addresses[0]
+        inputs.accepted_params.append(param)
+        inputs.accepted_state += entries
+        return True
+
+
+def _id(key: str) -> int:
+    key = sys.intern(str(key))
+    _keys[id(key)] = key
+    return id(key)
+
+
+def _watching(operands: Operands, native: Callable[..., None]) -> Watch:
+    watch, params = Watch(native, 1), [operands.param]
+    watch.learn({0: operands}, Inputs(params, [operands.grad], params, [operands.state]))
+    return watch
+
+
+def record_of(operands: Operands) -> np.ndarray | None:
+    """What any watch would remember of these plain tensors, but for their addresses. None without the compiled scan."""
+    if (native := native_scan()) is None:
+        return None
+    record: np.ndarray = _watching(operands, native)._tensors[0, : 2 + len(operands.state)]
+    record[:, Tensor.ADDRESS] = 0
+    return record
+
+
+def _resized(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    new, common = np.zeros(shape, array.dtype), tuple(map(slice, map(min, shape, array.shape)))
+    new[common] = array[common]
+    return new
+
+
+@functools.cache
+def native_scan() -> Callable[..., None] | None:
+    """The compiled scan, once it has passed its trial with this torch; else None, and a warning."""
+    try:
+        if not getattr(sys, "_is_gil_enabled", lambda: True)():
+            raise LookupError("this Python has no global lock")
+        from steepest.backends.llvm import scan  # LLVM is slow to load
+
+        with _disable_current_modes(), torch.inference_mode(False):
+            native = scan.compiled()
+            _trial(native)
+    except Exception as error:  # whatever another version of torch has made of its private parts
+        warnings.warn(f"steepest checks tensors in Python, which slows steps over small ones: {error}", stacklevel=2)
+        return None
+    return native
+
+
+def _trial(native: Callable[..., None]) -> None:
+    """Raise unless the scan finds the right addresses, and notices each kind of change."""
+    for shape in ((2, 2), (1, 1, 1, 1, 2, 2)):
+        base = torch.empty(9, dtype=torch.float32, device="cpu")
+        param, count = base[1:5].view(shape), base[8]
+        operands = Operands("a sample", param, param, {"step": count})
+        watch = _watching(operands, native)
+        freed = param.clone()
+        freed.untyped_storage().resize_(4)
+        others = [param.int(), param.mT, param[..., :1], param.flatten(), param.to("meta"), torch._neg_view(param)]
+        others += [freed, torch._lazy_clone(param.clone())]
+        grads = [*others, base[3:7].view(shape)]
+        noticed = [bool(watch.changed(Inputs([param], [grad], [param], [operands.state]))) for grad in grads]
+        addresses = [watch.grad_addresses[0], *watch.addresses[0, :2]]
+        if noticed != [True] * len(others) + [False] or addresses != [t.data_ptr() for t in (grads[-1], param, count)]:
+            raise LookupError("the compiled check failed its trial with this version of torch")

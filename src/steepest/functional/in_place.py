@@ -1,0 +1,50 @@
+"""Steps leaves in place, on plans that are kept from call to call."""
+
+import threading
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from steepest.engine import plan
+from steepest.engine.operands import Operands
+from steepest.engine.pipeline import Pipeline
+from steepest.engine.tracing import Settings
+from steepest.functional.state import Leaf, operands
+
+_KEPT = 16  # plans for each thread. They hold no tensor, so one serves any nest of the same shapes
+_warned: set[str] = set()
+
+
+class _Plans(threading.local):
+    def __init__(self) -> None:
+        self.by_use: dict[Hashable, plan.Plan] = {}  # the most recently used last
+
+
+_plans = _Plans()
+
+
+class _Inputs(plan.Inputs):
+    def __init__(self, leaves: Sequence[Leaf], pipeline: Pipeline) -> None:
+        params = [leaf.param for leaf in leaves]
+        super().__init__(params, [leaf.grad for leaf in leaves], params, [leaf.state for leaf in leaves])
+        self._leaves, self._pipeline = leaves, pipeline
+
+    def checked(self, index: int) -> Operands:
+        return operands(self._leaves[index], index, self._pipeline)
+
+
+def step_(pipeline: Pipeline, leaves: Sequence[Leaf]) -> None:
+    settings, inputs, plans = Settings(pipeline), _Inputs(leaves, pipeline), _plans.by_use
+    # The ends tell most nests apart. Those that they do not take turns on one plan, which is then patched.
+    ends = [(leaf.param.shape, leaf.param.dtype, leaf.param.device) for leaf in (*leaves[:1], *leaves[-1:])]
+    key = settings.structure, len(leaves), *ends
+    if (kept := plans.pop(key, None)) is None:  # it is put back only after a whole step
+        kept = plan.Plan("auto", _warned)
+        kept.arrange([len(leaves)])
+    kept.configure([settings], [settings.structure])
+    kept.step(inputs)
+    # A differentiable update may have saved this state for its backward pass. The plan marks the parameters.
+    torch.autograd.graph.increment_version(inputs.accepted_state)
+    plans[key] = kept
+    if len(plans) > _KEPT:
+        del plans[next(iter(plans))]

@@ -1,0 +1,123 @@
+"""Follows the values in an optimizer's groups from step to step, and hands the changes to its plan."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from itertools import chain, compress, count
+from operator import is_not, itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from steepest.engine import fields
+from steepest.engine.clipping import Clipping
+from steepest.engine.plan import Plan
+from steepest.engine.tracing import Settings
+from steepest.graph import Value
+from steepest.optim import options
+from steepest.optim.options import Group
+from steepest.rules import Rule
+
+_MUTABLE = object()  # remembered in place of a value that can change in place, so that it always counts as new
+
+
+class MissingSetting(KeyError):
+    """A group lacks a key, because it was assigned and not added. Nothing has been stepped."""
+
+
+class _Span(NamedTuple):
+    """Where a field's numbers lie among those of its group, and how they are nested."""
+
+    start: int
+    structure: Hashable
+
+
+class _Known(NamedTuple):
+    settings: Settings
+    structure: Hashable  # all that a row of the plan depends on
+    spans: dict[int, _Span]  # by the index of each field that is only an input of the kernel
+
+
+class GroupReader:
+    """A new number is written into the plan's table. Anything else rebuilds its group's settings."""
+
+    def __init__(self, rule: type[Rule], plan: Plan) -> None:
+        self._rule, self._plan = rule, plan
+        self._keys = (*fields.names(rule), "differentiable", *options.DEFAULTS)
+        self._values_of = itemgetter(*self._keys)
+        self._values: list[object] | None = None
+        self._loss_scaled = False
+        self._known: list[_Known] = []
+
+    def read(self, groups: Sequence[Group], loss_scaled: bool) -> None:
+        try:
+            values = [*chain.from_iterable(map(self._values_of, groups))]
+        except KeyError as error:
+            raise MissingSetting(*error.args) from None
+        old = self._values
+        if old is None or len(values) != len(old) or loss_scaled != self._loss_scaled:
+            changed: Sequence[int] = range(len(values))
+            self._rebuild_all(groups, loss_scaled)
+        elif changed := [*compress(count(), map(is_not, values, old))]:
+            self._follow(changed, values, old, groups)
+        for position in changed:
+            if type(values[position]) is not float and _is_mutable(values[position]):
+                values[position] = _MUTABLE
+        self._values, self._loss_scaled = values, loss_scaled
+
+    def _follow(self, changed: Sequence[int], values: list[Any], old: list[Any], groups: Sequence[Group]) -> None:
+        outdated = set()
+        for position in changed:
+            group, field = divmod(position, len(self._keys))
+            settings, _, spans = self._known[group]
+            numbers: list[Value] = []
+            if field in spans and fields.split(values[position], numbers) == spans[field].structure:
+                settings.set_numbers(spans[field].start, numbers)
+            elif not _is_mutable(values[position]) and values[position] == old[position]:
+                continue  # an equal copy, as a load makes
+            elif self._keys[field] in options.OF_ALL_GROUPS:
+                self._rebuild_all(groups, self._loss_scaled)
+                return
+            else:
+                outdated.add(group)
+        for group in outdated:
+            self._known[group] = self._build(groups[group], self._plan.clipping)
+        if outdated:
+            self._configure()
+        else:
+            self._plan.renew_numbers()
+
+    def _rebuild_all(self, groups: Sequence[Group], loss_scaled: bool) -> None:
+        clipping = options.clipping_of(groups, loss_scaled)
+        self._known = [self._build(group, clipping) for group in groups]
+        self._configure()
+
+    def _configure(self) -> None:
+        self._plan.configure([known.settings for known in self._known], [known.structure for known in self._known])
+
+    def _build(self, group: Group, clipping: Clipping) -> _Known:
+        settings = Settings(options.pipeline_of(self._rule, group, clipping))
+        rule, reads = fields.recording(self._rule, group)
+        rule._method((2, 2))  # it reads whatever the shapes of the state depend on
+        by_shapes = tuple((name, fields.plain(group[name])) for name in fields.names(self._rule) if name in reads)
+        rule.slots()
+        spans = _spans(fields.field_structures(settings.structure)[0], frozenset(reads))
+        return _Known(settings, (settings.structure, by_shapes), spans)
+
+
+@functools.cache
+def _spans(rule_structure: Any, excluded: frozenset[str]) -> dict[int, _Span]:
+    """The rule comes first in a pipeline, so its numbers come first too."""
+    spans, start = {}, 0
+    named = zip(fields.names(rule_structure.cls), fields.field_structures(rule_structure), strict=True)
+    for index, (name, structure) in enumerate(named):
+        if (length := fields.count_numbers(structure)) and name not in excluded and not fields.has_records(structure):
+            spans[index] = _Span(start, structure)
+        start += length
+    return spans
+
+
+def _is_mutable(value: object) -> bool:
+    if type(value) is tuple:
+        return any(map(_is_mutable, value))
+    return not (value is None or isinstance(value, float | int | str | torch.dtype | np.generic))

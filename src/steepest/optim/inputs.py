@@ -1,0 +1,133 @@
+"""An optimizer's parameters, gradients and state, as one step hands them to the plan."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import torch
+
+from steepest.engine import layout, plan, routing
+from steepest.engine.operands import Operands
+from steepest.engine.tracing import Settings
+from steepest.optim import sharded_state, shards
+from steepest.optim.options import Group
+from steepest.optim.ranks import Ranks
+from steepest.optim.state_maker import Completed, StateMaker
+
+_grad = attrgetter("grad")
+
+
+def name_of(group: Group, group_index: int, index: int) -> str:
+    names = group.get("param_names", ())
+    return f"parameter {names[index]!r}" if index < len(names) else f"parameter {index} of group {group_index}"
+
+
+def named_params(groups: Sequence[Group]) -> Iterator[tuple[str, int, torch.Tensor]]:
+    """Each parameter, after its name for messages and its group's index."""
+    for group_index, group in enumerate(groups):
+        for index, param in enumerate(group["params"]):
+            yield name_of(group, group_index, index), group_index, param
+
+
+class Members:
+    """Which parameters an optimizer has, in which groups, and which of them are sharded.
+
+    Args:
+        alone: The name and seed of a single parameter that is stepped apart from the rest of its optimizer.
+    """
+
+    def __init__(self, params: list[Any], sizes: list[int], norm_group: Any, alone: tuple[str, int] | None) -> None:
+        self.params, self.sizes, self.alone = params, sizes, alone
+        self.starts = list(itertools.accumulate(sizes, initial=0))
+        self.sharded = shards.sharded_indices(params)
+        self.ranks = Ranks(params, norm_group) if self.sharded or norm_group is not None else None
+
+
+class StaleMembers(Exception):
+    """A parameter has become a `DTensor` in place, or has stopped being one. Nothing has been stepped."""
+
+
+class Inputs(plan.Inputs):
+    """Each gradient is read once, because another thread may replace it."""
+
+    def __init__(
+        self, members: Members, groups: Sequence[Group], states: dict[Any, Any], settings: Sequence[Settings]
+    ) -> None:
+        super().__init__(members.params, list(map(_grad, members.params)), list(states), list(states.values()))
+        self._members, self._groups, self._states, self._settings = members, groups, states, settings
+        self._made: dict[int, tuple[int, Completed]] = {}  # by the parameter's id, after its index
+        if members.sharded:
+            self._take_local_parts()
+
+    @functools.cached_property
+    def _maker(self) -> StateMaker:
+        return StateMaker()
+
+    def _take_local_parts(self) -> None:
+        self.params = list(map(shards.local, self.params))
+        for index in self._members.sharded:
+            if (grad := self.grads[index]) is not None:
+                param = self._members.params[index]
+                if not shards.lie_alike(param, grad):
+                    shards.check(self._name(index), param, grad)
+                self.grads[index] = shards.local_grad(param, grad)
+        self._read_states()
+        # A DTensor has a version counter of its own, beside that of its shard.
+        self.accepted_params += [self._members.params[i] for i in self._members.sharded if self.grads[i] is not None]
+
+    def _read_states(self) -> None:
+        if self._members.sharded:
+            self.owners = self.params
+            self.states = [
+                sharded_state.shards_of(param, self._states.get(param, {})) for param in self._members.params
+            ]
+        else:
+            self.owners, self.states = list(self._states), list(self._states.values())
+
+    def _group(self, index: int) -> int:
+        return bisect.bisect(self._members.starts, index) - 1
+
+    def _name(self, index: int) -> str:
+        group, alone = self._group(index), self._members.alone
+        return alone[0] if alone else name_of(self._groups[group], group, index - self._members.starts[group])
+
+    def seed(self, index: int) -> int:
+        return self._members.alone[1] if self._members.alone else index
+
+    def without_state(self, indices: list[int]) -> list[int]:
+        params, states = self._members.params, self._states
+        dense = [i for i in indices if type(params[i]) in layout.PLAIN_TYPES and params[i].layout is torch.strided]
+        return [index for index in dense if not states.get(params[index])]
+
+    def start(self, index: int) -> None:
+        param = self.params[index]
+        if id(param) not in self._made:
+            self._made[id(param)] = index, self._maker.start(param, self._settings[self._group(index)].pipeline)
+
+    def checked(self, index: int) -> Operands:
+        name, group, ranks = self._name(index), self._group(index), self._members.ranks
+        param, part, grad = self._members.params[index], self.params[index], self.grads[index]
+        pipeline, is_sharded = self._settings[group].pipeline, shards.is_sharded(param)
+        if is_sharded != (index in self._members.sharded):
+            raise StaleMembers
+        if ranks and torch.is_grad_enabled():
+            raise ValueError("differentiable=True cannot follow a gradient through shards or across ranks")
+        if not is_sharded:
+            shards.check(name, param, grad)
+        routing.check(name, part, grad, pipeline.rule)
+        if id(param) not in self._made:  # a parameter may be listed twice
+            self._made[id(param)] = index, self._maker.complete(name, param, self._states.get(param), pipeline)
+        _, made = self._made[id(param)]
+        bucket, shard = ranks.bucket(param) if ranks else 0, shards.Shard(param) if is_sharded else None
+        return Operands(name, part, grad, made.local, group, self.seed(index), bucket, shard)
+
+    def commit(self) -> None:
+        for _, (param, entries, _, obsolete) in sorted(self._made.values(), key=itemgetter(0)):  # in torch's order
+            own = self._states[param]
+            own.update(entries)
+            for key in obsolete:
+                own.pop(key, None)
+        self._read_states()
