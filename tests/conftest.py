@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import BACKENDS, Backend
+from tests.support import BACKENDS, COMPILED, Backend
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -18,6 +18,12 @@ def _seeded():
 @pytest.fixture(params=BACKENDS, ids=str, scope="session")
 def backend(request) -> Backend:
     """Each back end, with the device for its tensors."""
+    return request.param
+
+
+@pytest.fixture(params=COMPILED, ids=str, scope="session")
+def quick_backend(request) -> Backend:
+    """For a test of every rule. In Triton's interpreter, the agreement tests hold each rule to these back ends."""
     return request.param
 
 

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.support import CASES, ELEMENTWISE, MATRICES, MODERN, make_params, set_grads
+from tests.support import MATRICES, make_params, set_grads
+from tests.table import CASES, ELEMENTWISE, MODERN
 
 EVERY_OPTION = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.8}
 

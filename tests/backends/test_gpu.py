@@ -7,7 +7,8 @@ import torch
 
 import steepest
 from steepest.engine import probe, routing
-from tests.support import OPTIMIZERS, make_params, set_grads, train
+from tests.support import make_params, set_grads, train
+from tests.table import OPTIMIZERS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SHAPES = [(300, 70), (5,)]

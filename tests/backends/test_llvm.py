@@ -7,7 +7,8 @@ import torch
 
 from steepest.backends.llvm import emit, target
 from steepest.backends.llvm.target import Target
-from tests.support import ELEMENTWISE, Case, program_of
+from tests.support import program_of
+from tests.table import ELEMENTWISE, Case
 
 AVX2 = Target("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma,+f16c")
 AVX512 = Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx2,+avx512f,+avx512bw,+f16c")

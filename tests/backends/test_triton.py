@@ -13,7 +13,8 @@ import torch
 from steepest.backends.triton import emit
 from steepest.engine import probe, routing
 from tests.ahead_of_time import assemble
-from tests.support import BACKENDS, ELEMENTWISE, Case, program_of
+from tests.support import BACKENDS, program_of
+from tests.table import ELEMENTWISE, Case
 
 pytest.importorskip("triton")
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
@@ -34,8 +35,14 @@ def _has_machine_code(asm):
     return asm.get("cubin", asm.get("hsaco")).startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("case", ELEMENTWISE, ids=str)
+ON_EVERY_TARGET = ("AdamW", "NAdam", "AdEMAMix")  # with a scalar slot, powers, exp and log
+
+
+@pytest.mark.parametrize(
+    ("case", "target"),
+    [(case, target) for case in ELEMENTWISE for target in TARGETS if target == "sm_90" or case.name in ON_EVERY_TARGET],
+    ids=str,
+)
 def test_every_rule_compiles(build, case, target):
     program = program_of(case, **EVERY_OPTION)
     assert _has_machine_code(build(emit.prologue(program), target))

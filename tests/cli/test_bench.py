@@ -3,6 +3,7 @@ import json
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import steepest
 from steepest.cli import baselines, bench, cases
@@ -66,3 +67,19 @@ def test_the_baseline_clips_steps_and_averages():
     step()
     torch.testing.assert_close(param.detach(), torch.tensor([-0.6, -0.8]))
     torch.testing.assert_close(step.average, [torch.tensor([-0.06, -0.08])])
+
+
+def test_the_loop_rows_change_the_rate_and_the_set_of_gradients():
+    def seen_in(case):
+        seen = []
+
+        def note(optimizer, *_):
+            if isinstance(optimizer, steepest.AdamW):
+                (group,) = optimizer.param_groups
+                seen.append((group["lr"], tuple(param.grad is None for param in group["params"])))
+
+        with register_optimizer_step_pre_hook(note):
+            bench.measure(dataclasses.replace(case, model=dataclasses.replace(case.model, **TINY)), CPU)
+        return [len(set(column)) for column in zip(*seen, strict=True)]
+
+    assert [seen_in(case) for case in CASES[-3:]] == [[1, 1], [3, 1], [1, 3]]

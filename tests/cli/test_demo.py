@@ -2,6 +2,7 @@ import functools
 import re
 
 import pytest
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from steepest.cli import demo
 from steepest.cli.arguments import main
@@ -45,3 +46,12 @@ def test_the_shortest_file_trains_for_one_step(tmp_path, capsys):
 def test_timings_leave_out_the_step_that_compiles():
     run = demo.Run("ours", None, None, optimizer_times=[1.0, 0.001, 0.003], training_times=[2.0, 0.01, 0.03])
     assert list(run.timings().values()) == ["1000.00 ms", "2.00 ms", "20.00 ms", "10.0%"]
+
+
+def test_both_optimizers_follow_a_warmup_and_a_decay(capsys):
+    rates = []
+    with register_optimizer_step_pre_hook(lambda optimizer, *_: rates.append(optimizer.param_groups[0]["lr"])):
+        assert main(["demo", "--steps", "20"]) == 0
+    theirs, ours = rates[-40::2], rates[-39::2]
+    assert theirs == ours
+    assert ours[0] < ours[2] == demo.SETTINGS["lr"] > 20 * ours[-1]

@@ -74,7 +74,7 @@ def whole(tensors):
     return [(tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone() for tensor in tensors]
 
 
-def assert_same(ours, theirs, atol=2e-6):
+def assert_whole_close(ours, theirs, atol=2e-6):
     torch.testing.assert_close(whole(ours), whole(theirs), rtol=0, atol=atol)
 
 

@@ -19,7 +19,7 @@ from tests.distributed.pool import on_ranks, run
 from tests.distributed.support import (
     CLIP,
     SETTINGS,
-    assert_same,
+    assert_whole_close,
     clipped,
     fit,
     make_model,
@@ -28,7 +28,7 @@ from tests.distributed.support import (
     square,
     whole,
 )
-from tests.support import OPTIMIZERS
+from tests.table import OPTIMIZERS
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -98,11 +98,11 @@ def resume(folder, form, flat, atol):
     saved, final, weights = torch.load(folder / "unbroken.pt")
     model, optimizer = start(form, seed=1)
     load(model, optimizer, folder / "run", flat)
-    assert_same(snapshot(model, optimizer), saved, atol=0)
+    assert_whole_close(snapshot(model, optimizer), saved, atol=0)
     go(model, optimizer, range(3, 6))
-    assert_same(results(model, optimizer), weights, atol=atol)
+    assert_whole_close(results(model, optimizer), weights, atol=atol)
     if not atol:
-        assert_same(snapshot(model, optimizer), final, atol=0)
+        assert_whole_close(snapshot(model, optimizer), final, atol=0)
     assert "not fused" not in optimizer.explain()
 
 
@@ -142,10 +142,10 @@ def resume_int8_from_one_file(folder):
         set_model_state_dict(model, dict(state["model"]), options=StateDictOptions(full_state_dict=True))
         set_optimizer_state_dict(model, optimizer, state["optimizer"])
         if form == "float32":
-            assert_same(snapshot(model, optimizer), saved, atol=0)
+            assert_whole_close(snapshot(model, optimizer), saved, atol=0)
     assert "exp_avg_codes" in optimizer.state[model[2].weight]
     go(model, optimizer, range(3, 6))
-    assert_same(results(model, optimizer), weights, atol=1e-3)
+    assert_whole_close(results(model, optimizer), weights, atol=1e-3)
 
 
 @pytest.mark.parametrize(("old", "new"), [(2, 1), (2, 3), (1, 2)])
@@ -180,7 +180,7 @@ def test_int8_state_that_was_cut_twice_resumes_alike_or_names_the_way_out(tmp_pa
     dcp.save(state_of(model, optimizer), checkpoint_id=tmp_path / "int8")
     again = start_parallel(state_dtype=torch.int8)
     load(*again, tmp_path / "int8")
-    assert_same(snapshot(*again), snapshot(model, optimizer), atol=0)
+    assert_whole_close(snapshot(*again), snapshot(model, optimizer), atol=0)
 
     plain = torch.nn.Sequential(torch.nn.Linear(67, 68))
     alone = steepest.AdamW(plain, state_dtype=torch.int8)
@@ -191,7 +191,7 @@ def test_int8_state_that_was_cut_twice_resumes_alike_or_names_the_way_out(tmp_pa
     dcp.save(state_of(model, wide), checkpoint_id=tmp_path / "wide")
     resharded = steepest.AdamW(sharded(plain))
     load(plain, resharded, tmp_path / "wide")
-    assert_same(snapshot(plain, resharded), snapshot(model, optimizer), atol=0)
+    assert_whole_close(snapshot(plain, resharded), snapshot(model, optimizer), atol=0)
 
 
 @pytest.mark.parametrize("flat", [False, True], ids=["nested", "flat"])
@@ -205,10 +205,10 @@ def test_a_run_of_torchs_class_goes_on(flat, tmp_path):
 
     model, optimizer = start(seed=1)
     load(model, optimizer, tmp_path, flat, partial=True)
-    assert_same(results(model, optimizer), saved + saved, atol=0)
+    assert_whole_close(results(model, optimizer), saved + saved, atol=0)
     go(model, optimizer, range(3, 4))
     weights = whole(one_process(4)[0].parameters())
-    assert_same(results(model, optimizer), weights + [(a + b) / 2 for a, b in zip(saved, weights, strict=True)])
+    assert_whole_close(results(model, optimizer), weights + [(a + b) / 2 for a, b in zip(saved, weights, strict=True)])
 
 
 @on_ranks(2)
@@ -221,4 +221,4 @@ def test_the_step_that_makes_the_state_moves_no_weight_and_no_average():
         before = whole(model.parameters())
         get_state_dict(model, optimizer)
         assert len(optimizer.state) == len(before)
-        assert_same(results(model, optimizer), before + before, atol=0)
+        assert_whole_close(results(model, optimizer), before + before, atol=0)

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from tests.distributed.pool import LOOPBACK, TIMEOUT, run
-from tests.distributed.support import assert_same
+from tests.distributed.support import assert_whole_close
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "fsdp.py")
 SMALL = ["--width", "16", "--depth", "1", "--batch", "6"]
@@ -23,7 +23,7 @@ def resume_and_compare(folder, steps, atol):
         args = example["parse"]([*SMALL, "--steps", str(steps), "--checkpoints", str(folder / name)])
         return example["train"](args, torch.device("cpu")).parameters()
 
-    assert_same(train("run"), train(f"unbroken-{steps}"), atol)
+    assert_whole_close(train("run"), train(f"unbroken-{steps}"), atol)
 
 
 def test_it_trains_saves_and_resumes(tmp_path):

@@ -10,8 +10,9 @@ from torch.distributed.tensor import Shard
 
 import steepest
 from tests.distributed.pool import on_ranks
-from tests.distributed.support import CLIP, assert_same, fit, line, make_model, sharded, spread
-from tests.support import MODERN, make_params, train
+from tests.distributed.support import CLIP, assert_whole_close, fit, line, make_model, sharded, spread
+from tests.support import make_params, train
+from tests.table import MODERN
 
 OPTIONS = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.9}
 PARTS = ("model", "optimizer")
@@ -35,7 +36,7 @@ def test_uneven_shards_match_one_process_through_a_resume(case):
             optimizer.load_state_dict(saved)
     for each in (optimizer, twin):
         getattr(each, "eval", int)()
-    assert_same(ours, theirs, atol=1e-9)
+    assert_whole_close(ours, theirs, atol=1e-9)
 
 
 @on_ranks(2)
@@ -43,7 +44,7 @@ def test_muon_trains_a_fully_sharded_model():
     model, expected = sharded(make_model().double()), make_model().double()
     fit(model, steepest.Muon(model, lr=0.02, max_grad_norm=CLIP), range(4))
     fit(expected, steepest.Muon(expected, lr=0.02, max_grad_norm=CLIP), range(4), (0, 1))
-    assert_same(model.parameters(), expected.parameters(), atol=1e-9)
+    assert_whole_close(model.parameters(), expected.parameters(), atol=1e-9)
 
 
 @pytest.mark.slow
@@ -59,4 +60,4 @@ def test_a_distributed_checkpoint_with_8_bit_state_resumes_exactly(tmp_path):
         set_state_dict(*loading, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
         for run in (saving, loading):
             fit(*run, range(2, 4))
-        assert_same(*(model.parameters() for model in models), atol=0)
+        assert_whole_close(*(model.parameters() for model in models), atol=0)

@@ -3,6 +3,7 @@
 import functools
 import io
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -14,13 +15,14 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import steepest
+from steepest.engine import routing
 from tests.distributed.pool import on_ranks
 from tests.distributed.support import (
     CLIP,
     SETTINGS,
     all_reduces,
     assert_replicated,
-    assert_same,
+    assert_whole_close,
     clipped,
     fit,
     line,
@@ -32,7 +34,8 @@ from tests.distributed.support import (
     square,
     whole,
 )
-from tests.support import CASES, make_params, set_grads
+from tests.support import make_params, set_grads
+from tests.table import CASES
 
 BOTH_BACKENDS = pytest.mark.parametrize("backend_name", ["llvm", "torch"])
 
@@ -40,7 +43,7 @@ BOTH_BACKENDS = pytest.mark.parametrize("backend_name", ["llvm", "torch"])
 def assert_matches_one_process(model, optimizer, share=None, inner=None, **shape):
     fit(model, optimizer, range(10), share)
     expected, theirs = one_process(10, **shape)
-    assert_same(model.parameters(), expected.parameters())
+    assert_whole_close(model.parameters(), expected.parameters())
     report = (inner or optimizer).last_step
     assert report.clipped
     torch.testing.assert_close(report.grad_norm.float(), theirs.norms[-1])
@@ -86,7 +89,7 @@ def test_zero_redundancy_resumes():
     optimizer = zero(model.parameters())
     optimizer.load_state_dict(torch.load(io.BytesIO(files[0])))
     fit(model, optimizer, range(3, 6))
-    assert_same(model.parameters(), one_process(6)[0].parameters())
+    assert_whole_close(model.parameters(), one_process(6)[0].parameters())
 
 
 @on_ranks(2)
@@ -100,7 +103,7 @@ def test_zero_redundancy_with_a_rank_that_has_no_parameter():
         for params, each in ((ours, optimizer), (theirs, reference)):
             set_grads(params, step)
             each.step()
-    assert_same(ours, theirs)
+    assert_whole_close(ours, theirs)
     torch.testing.assert_close(optimizer.optim.last_step.grad_norm.float(), reference.norms[-1])
     optimizer.consolidate_state_dict()
 
@@ -122,9 +125,9 @@ def test_fsdp_keeps_its_plan_from_step_to_step():
     model = sharded(make_model())
     optimizer = steepest.AdamW(model, max_grad_norm=CLIP, state_dtype=torch.int8)
     fit(model, optimizer, range(1))
-    plan = optimizer._stepper.plan
-    fit(model, optimizer, range(1, 3))
-    assert optimizer._stepper.plan is plan
+    with mock.patch.object(routing, "route", side_effect=AssertionError("a row was checked again")):
+        fit(model, optimizer, range(1, 3))
+    assert all(state["step"] == 3 for state in optimizer.state.values())
 
 
 @pytest.mark.parametrize("overflow", [False, True])
@@ -141,7 +144,7 @@ def test_fsdp_under_a_loss_scaler(fused, overflow):
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-    assert_same(model.parameters(), one_process(3 - overflow)[0].parameters())
+    assert_whole_close(model.parameters(), one_process(3 - overflow)[0].parameters())
 
 
 @on_ranks(4)
@@ -206,7 +209,7 @@ def test_each_element_counts_once(backend_name):
     ours = steepest.AdamW(mixture.ours, max_grad_norm=CLIP, backend=backend_name, **SETTINGS)
     theirs = clipped(torch.optim.AdamW(mixture.theirs, **SETTINGS))
     mixture.train(range(10), ours, theirs)
-    assert_same(mixture.ours, mixture.theirs, atol=1e-12)
+    assert_whole_close(mixture.ours, mixture.theirs, atol=1e-12)
     torch.testing.assert_close(ours.last_step.grad_norm, theirs.norms[-1], rtol=1e-12, atol=0)
     ours.scale_grads(0.5)
     torch.testing.assert_close(ours.grad_norm(), theirs.norms[-1] / 2, rtol=1e-12, atol=0)
@@ -224,7 +227,7 @@ def test_every_optimizer_steps_shards():
                 param.grad = spread(other.grad, line(), [Shard(0)])
             for optimizer in optimizers:
                 optimizer.step()
-        assert_same(ours, theirs, atol=1e-6)
+        assert_whole_close(ours, theirs, atol=1e-6)
 
 
 @on_ranks(4)
@@ -257,7 +260,7 @@ def test_an_inf_on_one_rank_stops_every_rank():
             local(param.grad).view(-1)[0] = math.inf
         optimizer.step()
         assert optimizer.last_step.skipped
-    assert_same(map(local, tensors), before, atol=0)
+    assert_whole_close(map(local, tensors), before, atol=0)
 
 
 @pytest.mark.parametrize("state_dtype", [None, torch.int8], ids=str)
@@ -300,11 +303,11 @@ def test_storage_and_the_average_follow_one_process(dtype, options, atol):
     assert "not fused" not in ours.explain()
     # A shard is below the size at which state is coded, and its parameter is above.
     assert [list(state) for state in ours.state.values()] == [list(state) for state in theirs.state.values()]
-    assert_same(*([state["ema"] for state in each.state.values()] for each in (ours, theirs)), atol=atol)
+    assert_whole_close(*([state["ema"] for state in each.state.values()] for each in (ours, theirs)), atol=atol)
     before = whole(mixture.ours)
     with ours.ema_weights():
-        assert_same(mixture.ours, [state["ema"].to(dtype) for state in ours.state.values()], atol=0)
-    assert_same(mixture.ours, before, atol=0)
+        assert_whole_close(mixture.ours, [state["ema"].to(dtype) for state in ours.state.values()], atol=0)
+    assert_whole_close(mixture.ours, before, atol=0)
 
 
 @pytest.mark.parametrize("placement", [Replicate(), Shard(0)], ids=str)
@@ -319,7 +322,7 @@ def test_partial_gradients_are_reduced_first(placement):
         for optimizer in optimizers:
             optimizer.step()
         assert torch.equal(ours.grad.to_local(), parts[dist.get_rank()])
-    assert_same([ours], [theirs])
+    assert_whole_close([ours], [theirs])
     assert "llvm: 1 shards" in optimizers[0].explain()
 
 
@@ -350,7 +353,7 @@ def test_a_rank_with_no_gradient_takes_part():
         reference.step()
         for norm in (optimizer.last_step.grad_norm, optimizer.grad_norm()):
             torch.testing.assert_close(norm.float(), reference.norms[-1])
-    assert_same([ours], [theirs])
+    assert_whole_close([ours], [theirs])
 
 
 @on_ranks(4)
@@ -363,7 +366,7 @@ def test_pipeline_stages_that_are_sharded_too():
     ours.grad = spread(stage.grad, mesh, [Shard(0)])
     assert all_reduces(optimizer.step) == [1, 1]
     clipped(torch.optim.SGD(theirs, lr=0.1)).step()
-    assert_same([ours], [stage])
+    assert_whole_close([ours], [stage])
 
 
 @pytest.mark.parametrize("original", [False, True])
@@ -375,7 +378,7 @@ def test_fsdp1(original):
     optimizer = steepest.AdamW(model, max_grad_norm=CLIP, norm_group=dist.group.WORLD, **SETTINGS)
     fit(model, optimizer, range(10))
     with FullyShardedDataParallel.summon_full_params(model):
-        assert_same(model.parameters(), one_process(10)[0].parameters())
+        assert_whole_close(model.parameters(), one_process(10)[0].parameters())
     assert "not fused" not in optimizer.explain()
 
 

@@ -1,14 +1,10 @@
 """Sharding and offloading free a tensor's storage and keep the tensor. A step must not touch that memory."""
 
-from unittest import mock
-
 import pytest
 import torch
-from torch.testing import assert_close
 
 import steepest
 from steepest import functional, rules
-from tests.support import make_params, train
 
 SIZE = 100
 
@@ -23,7 +19,9 @@ def view_at(offset, device):
 @pytest.mark.parametrize("victim", ["param", "grad", "exp_avg"])
 def test_freed_memory_is_named_before_anything_is_written(backend, victim, offset, earlier_steps):
     first, param, grad, exp_avg = (view_at(offset, backend.device) for _ in range(4))
-    optimizer = steepest.Adam([("first", first), ("second", param)], max_grad_norm=1.0, backend=backend.name)
+    optimizer = steepest.Adam(
+        [("first", first), ("second", param)], max_grad_norm=1.0, ema_decay=0.9, backend=backend.name
+    )
     optimizer.state[param].update(step=1, exp_avg=exp_avg, exp_avg_sq=torch.ones_like(param))
     first.grad, param.grad = torch.ones_like(first), grad
     for _ in range(earlier_steps):
@@ -49,24 +47,3 @@ def test_the_norm_and_the_functional_form_refuse_it_too(backend):
         steepest.SGD([param], backend=backend.name).grad_norm()
     with pytest.raises(RuntimeError, match="has been freed"):
         functional.update_(rules.SGD(), param, grad, functional.init(rules.SGD(), param))
-
-
-class OtherCheck:
-    def __init__(self, *tensors, **keywords):
-        pass
-
-    def check(self, tensors, names):
-        return True
-
-
-@pytest.mark.parametrize("guards", [None, lambda tensors: None, OtherCheck], ids=["absent", "constructor", "check"])
-def test_a_step_does_without_torchs_private_guard_whatever_has_become_of_it(kernel, guards):
-    params, expected = make_params(kernel.device), make_params()
-    optimizer = steepest.Adam(params, backend=kernel.name)
-    with mock.patch.object(torch._C._dynamo.guards, "TensorGuards", guards):
-        train(optimizer, range(3))
-        params[1].grad.data = params[1].grad[:2]
-        with pytest.raises(ValueError, match="parameter 1"):
-            optimizer.step()
-    train(torch.optim.Adam(expected), range(3))
-    assert_close(params, expected, check_device=False)

@@ -8,7 +8,8 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, se
 
 import steepest
 from steepest.rules import averages
-from tests.support import Case, make_params, train
+from tests.support import make_params, train
+from tests.table import Case
 
 SIZE = 4096
 PLACE = 2.0**-7  # between bfloat16's neighbours of 1.5

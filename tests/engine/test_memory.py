@@ -14,7 +14,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import steepest
 from steepest.backends.llvm.emit import CHUNK
-from tests.support import OPTIMIZERS, Case, make_params, set_grads, train
+from tests.support import assert_same, make_params, set_grads, train
+from tests.table import OPTIMIZERS, Case
 
 ADAM = Case("Adam", {"lr": 0.1, "eps": 0.01})
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
@@ -32,10 +33,6 @@ def assert_near(actual, expected):
     eps = torch.finfo(actual.dtype).eps
     tolerance = 4 * eps if eps > 1e-6 else 50 * eps
     assert_close(wide(actual), expected.detach(), rtol=tolerance, atol=tolerance)
-
-
-def assert_same(actual, expected):
-    assert_close(actual, expected, rtol=0, atol=0)
 
 
 class Twins:

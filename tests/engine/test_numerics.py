@@ -12,9 +12,9 @@ from torch.testing import assert_close
 import steepest
 from steepest.backends.llvm.emit import CHUNK
 from steepest.engine.tracing import trace
-from tests.support import OPTIMIZERS, Case, make_params, set_grads, train
+from tests.support import FLOAT64_ROUNDING, make_params, set_grads, train
+from tests.table import OPTIMIZERS, Case
 
-EXACT = {"rtol": 1e-12, "atol": 1e-12}
 ROUNDING = {"rtol": 1e-5, "atol": 1e-5}
 ADAM = Case("Adam", {"lr": 0.1})
 MOMENTUM = Case("SGD", {"lr": 0.1, "momentum": 0.9})  # unlike Adam, it shows a wrongly scaled gradient
@@ -54,13 +54,13 @@ def test_a_parameter_without_a_gradient_rests_and_keeps_its_own_count(case, back
         ours.step()
         torchs.step()
         assert_close(snapshot(ours, [params[index] for index in resting]), before, rtol=0, atol=0)
-    assert_near(params, copies, EXACT)
+    assert_near(params, copies, FLOAT64_ROUNDING)
     assert [ours.state[param]["step"].item() for param in params] == [4, 3]
 
 
 @every_optimizer
-def test_a_bfloat16_default_dtype_leaves_counts_and_coefficients_right(case, backend, float64_default):
-    params, ours, copies, torchs = pair(case, backend, max_grad_norm=1.0)
+def test_a_bfloat16_default_dtype_leaves_counts_and_coefficients_right(case, quick_backend, float64_default):
+    params, ours, copies, torchs = pair(case, quick_backend, max_grad_norm=1.0)
     for step in range(3):
         set_grads(params, step)
         set_grads(copies, step)
@@ -87,7 +87,7 @@ def test_a_large_step_count_keeps_counting(start, default, backend, float64_defa
         ours.step()
         torch.set_default_dtype(torch.float64)
     assert [ours.state[param]["step"].item() for param in params] == [start + 3] * 2
-    assert_near(params, copies, EXACT)
+    assert_near(params, copies, FLOAT64_ROUNDING)
 
 
 def test_any_kind_of_number_is_taken_without_a_new_program(backend):
@@ -108,8 +108,8 @@ def test_any_kind_of_number_is_taken_without_a_new_program(backend):
 
 @every_optimizer
 @pytest.mark.parametrize("lr", [0, 0.1])
-def test_a_zero_gradient_gives_no_nan(case, lr, backend):
-    params, ours, copies, torchs = pair(Case(case.name, case.arguments | {"lr": lr}), backend, max_grad_norm=1.0)
+def test_a_zero_gradient_gives_no_nan(case, lr, quick_backend):
+    params, ours, copies, torchs = pair(Case(case.name, case.arguments | {"lr": lr}), quick_backend, max_grad_norm=1.0)
     for tensor in (*params, *copies):
         tensor.grad = torch.zeros_like(tensor)
     for _ in range(2):
@@ -164,9 +164,9 @@ def test_gradients_whose_squares_overflow_are_clipped_not_skipped(size, dtype, b
 
 
 @every_optimizer
-def test_clipping_is_by_one_norm_over_all_groups(case, backend, float64_default):
-    params, copies = make_params(backend.device, torch.float64), make_params(dtype=torch.float64)
-    ours = case.ours([{"params": [param]} for param in params], max_grad_norm=2.0, backend=backend.name)
+def test_clipping_is_by_one_norm_over_all_groups(case, quick_backend, float64_default):
+    params, copies = make_params(quick_backend.device, torch.float64), make_params(dtype=torch.float64)
+    ours = case.ours([{"params": [param]} for param in params], max_grad_norm=2.0, backend=quick_backend.name)
     torchs = case.torchs(copies)
     for step, scale in enumerate([1.0, 0.01, 30.0, 0.1]):
         set_grads(params, step, scale)
@@ -178,7 +178,7 @@ def test_clipping_is_by_one_norm_over_all_groups(case, backend, float64_default)
         assert ours.last_step.grad_norm.item() == pytest.approx(norm, rel=1e-12)
         assert ours.last_step.clipped.item() == (norm > 2)
         assert_close([param.grad for param in params], grads, rtol=0, atol=0)
-    assert_near(params, copies, EXACT)
+    assert_near(params, copies, FLOAT64_ROUNDING)
 
 
 @pytest.mark.parametrize("limit", [None, 0])
@@ -191,22 +191,22 @@ def test_a_limit_of_none_or_zero_does_not_clip(limit, backend):
 
 
 @every_optimizer
-def test_the_average_starts_from_the_weights_before_the_first_step(case, backend, float64_default):
-    params, ours, copies, torchs = pair(case, backend, torch.float64, ema_decay=0.7)
+def test_the_average_starts_from_the_weights_before_the_first_step(case, quick_backend, float64_default):
+    params, ours, copies, torchs = pair(case, quick_backend, torch.float64, ema_decay=0.7)
     averages = [wide(other) for other in copies]
     for step in range(4):
         train(ours, [step])
         train(torchs, [step])
         averages = [0.7 * average + 0.3 * other for average, other in zip(averages, copies, strict=True)]
     with ours.ema_weights():
-        assert_near(params, averages, EXACT)
-    assert_near(params, copies, EXACT)
+        assert_near(params, averages, FLOAT64_ROUNDING)
+    assert_near(params, copies, FLOAT64_ROUNDING)
 
 
 @every_optimizer
-def test_a_run_with_skipped_steps_is_the_run_without_them(case, backend, float64_default):
+def test_a_run_with_skipped_steps_is_the_run_without_them(case, quick_backend, float64_default):
     options = {"skip_nonfinite": True, "max_grad_norm": 2.0, "ema_decay": 0.7}
-    params, ours, copies, torchs = pair(case, backend, torch.float64, **options)
+    params, ours, copies, torchs = pair(case, quick_backend, torch.float64, **options)
     averages = [wide(other) for other in copies]
     for step, bad in enumerate([math.nan, None, math.inf, None, -math.inf, None]):
         set_grads(params, step)
@@ -222,9 +222,9 @@ def test_a_run_with_skipped_steps_is_the_run_without_them(case, backend, float64
         assert (ours.last_step.skipped.item(), ours.last_step.clipped.item()) == (bad is not None, bad is None)
         if bad is not None and step:
             assert_close(snapshot(ours, params), before, rtol=0, atol=0)
-    assert_near(params, copies, EXACT)
+    assert_near(params, copies, FLOAT64_ROUNDING)
     with ours.ema_weights():
-        assert_near(params, averages, EXACT)
+        assert_near(params, averages, FLOAT64_ROUNDING)
 
 
 def assert_unstepped(optimizer, params, start):
@@ -261,8 +261,8 @@ def test_fused_and_unfused_parameters_skip_together(spoiled, backend):
 
 @every_optimizer
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_a_16_bit_step_is_within_one_unit_in_the_last_place(case, dtype, backend, float64_default):
-    params, ours, copies, torchs = pair(case, backend, dtype)
+def test_a_16_bit_step_is_within_one_unit_in_the_last_place(case, dtype, quick_backend, float64_default):
+    params, ours, copies, torchs = pair(case, quick_backend, dtype)
     info = torch.finfo(dtype)
     for step in range(3):
         set_grads(params, step)

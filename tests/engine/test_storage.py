@@ -13,7 +13,8 @@ from steepest import Optimizer, Rule, Slot, ops
 from steepest.backends.llvm import emit as llvm
 from steepest.backends.triton import emit as triton
 from tests.compact import BLOCK, assert_identical, block_max, peak_bytes, same_bits, slot, snapshot
-from tests.support import CASES, OPTIMIZERS, Backend, make_params, set_grads, train
+from tests.support import Backend, make_params, set_grads, train
+from tests.table import CASES, OPTIMIZERS
 
 SIZE = 4096  # the smallest tensor that gets 8-bit state
 HALVES = [torch.bfloat16, torch.float16]

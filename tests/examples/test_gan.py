@@ -10,11 +10,17 @@ def test_the_measure_knows_the_ring_and_a_collapsed_one():
     assert gan.measure(ring[ring[:, 0] > 1]).modes == 3
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("one_thread")
 def test_a_short_run_learns_the_ring(tmp_path):
     quality = gan.main(["--steps", "1500", "--plot", str(tmp_path / "plot.png")])
     assert quality.modes >= 6
     assert quality.close > 0.3  # samples spread evenly along the circle would have 0.19
+    assert (tmp_path / "plot.png").stat().st_size
+
+
+def test_the_example_runs_to_its_plot(tmp_path):
+    gan.main(["--steps", "5", "--plot", str(tmp_path / "plot.png")])
     assert (tmp_path / "plot.png").stat().st_size
 
 

@@ -1,10 +1,18 @@
 import copy
 
+import pytest
 import torch
 
 from examples import maml
 
 
+def test_the_example_runs_to_its_plot(tmp_path):
+    errors = maml.main(["--steps", "20", "--test-tasks", "10", "--plot", str(tmp_path / "plot.png")])
+    assert errors[10] < errors[0]
+    assert (tmp_path / "plot.png").stat().st_size
+
+
+@pytest.mark.slow
 def test_a_short_run_learns_to_adapt(tmp_path):
     errors = maml.main(["--steps", "1000", "--test-tasks", "100", "--plot", str(tmp_path / "plot.png")])
     assert errors[1] < 2.2  # no one curve for all tasks gets much under 3

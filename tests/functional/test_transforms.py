@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from steepest import functional, rules
 from steepest.functional import State
-from tests.support import CASES, MODERN, OPTIMIZERS
+from tests.table import CASES, EVERY, OPTIMIZERS
 
 
 def rule_of(case, **fields):
@@ -79,7 +79,7 @@ def test_func_grad_gives_the_closed_form_and_nothing_by_default():
 
 
 @pytest.mark.parametrize("differentiable", [False, True])
-@pytest.mark.parametrize("case", OPTIMIZERS + [case for case in MODERN if case.name not in ("Muon", "SOAP")], ids=str)
+@pytest.mark.parametrize("case", [case for case in EVERY if case.row.vectors and case.row.differentiable], ids=str)
 def test_an_ensemble_under_vmap_equals_separate_runs(case, differentiable):
     sizes = torch.logspace(-2, 1, 8, dtype=torch.float64)  # some models are clipped and some are not
     params = {"w": torch.randn(8, 3, 2).double() * sizes[:, None, None], "b": torch.randn(8).double() * sizes}

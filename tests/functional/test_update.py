@@ -15,14 +15,11 @@ from torch.utils import _pytree as pytree
 
 from steepest import functional, rules
 from steepest.functional import State
-from tests.support import CASES, MATRICES, MODERN, make_params, set_grads
+from tests.support import MATRICES, assert_same, make_params, set_grads
+from tests.table import CASES, MODERN
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 both_paths = pytest.mark.parametrize("differentiable", [False, True])
-
-
-def assert_same(actual, expected):
-    assert_close(pytree.tree_leaves(actual), pytree.tree_leaves(expected), rtol=0, atol=0)
 
 
 def stepped_in_place(rule, params, grads, state):
@@ -47,7 +44,7 @@ def test_the_class_and_both_updates_agree(case, device):
         pure, pure_state = functional.update(rule, pure, grads, pure_state, **options)
         functional.update_(rule, in_place, grads, in_place_state, **options)
         unfused, unfused_state = functional.update(
-            rule, unfused, grads, unfused_state, differentiable=case.name != "SOAP", **options
+            rule, unfused, grads, unfused_state, differentiable=case.row.differentiable, **options
         )
     assert_same([pure, pure_state], [in_place, in_place_state])
     assert_same(pure, params)

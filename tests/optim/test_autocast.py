@@ -11,14 +11,14 @@ from torch.testing import assert_close
 
 import steepest
 from steepest import functional, recipes, rules
-from tests.support import EVERY, MODERN, Case, make_params, set_grads
+from tests.support import BITWISE, make_params, set_grads
+from tests.table import EVERY, MODERN, WHOLE, Case
 
-EXACT = {"rtol": 0, "atol": 0}
 HALVES = [torch.float16, torch.bfloat16]
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-@pytest.mark.parametrize("name", ["SOAP", "Muon", "Adafactor", "LAMB"])
+@pytest.mark.parametrize("name", WHOLE)
 def test_a_step_over_whole_tensors_is_the_same_inside_autocast(backend, name, dtype):
     sides = [make_params(backend.device, shapes=[(12, 12)]) for _ in range(2)]
     for inside, params in enumerate(sides):
@@ -27,17 +27,17 @@ def test_a_step_over_whole_tensors_is_the_same_inside_autocast(backend, name, dt
             set_grads(params, step, 1e-4)
             with torch.autocast(backend.device, dtype, enabled=bool(inside)):
                 optimizer.step()
-    assert_close(*sides, **EXACT)
+    assert_close(*sides, **BITWISE)
 
 
 @pytest.mark.parametrize("differentiable", [False, True])
-@pytest.mark.parametrize("case", [case for case in MODERN if case.name != "SOAP"], ids=str)
+@pytest.mark.parametrize("case", [case for case in MODERN if case.row.differentiable], ids=str)
 def test_a_functional_update_is_the_same_inside_autocast(case, differentiable):
     rule, (param, grad) = getattr(rules, case.name)(**case.arguments), make_params(shapes=[(12, 12)] * 2)
     arguments = rule, param, 1e-4 * grad, functional.init(rule, param)
     with torch.autocast("cpu", torch.float16):
         inside, _ = functional.update(*arguments, differentiable=differentiable)
-    assert_close(inside, functional.update(*arguments, differentiable=differentiable)[0], **EXACT)
+    assert_close(inside, functional.update(*arguments, differentiable=differentiable)[0], **BITWISE)
 
 
 def step(model, optimizer, stack):
@@ -100,7 +100,7 @@ def test_a_forward_pass_after_any_write_of_ours_sees_the_weights_as_they_are(bac
     with torch.autocast(backend.device, torch.bfloat16), contextlib.ExitStack() as stack:
         model(inputs)
         write(model, optimizer, stack)
-        assert_close(model(inputs), model.weight.T.bfloat16(), **EXACT)
+        assert_close(model(inputs), model.weight.T.bfloat16(), **BITWISE)
 
 
 class InFloat32(nn.Linear):
@@ -142,10 +142,7 @@ def test_ppos_step_is_the_same_inside_autocast():
         with torch.autocast("cpu", torch.bfloat16, enabled=inside):
             ppo.step(log_prob, rest[0], rest[1], values, rest[2])
         results.append(networks.state_dict())
-    assert_close(*results, **EXACT)
-
-
-RATES = {"SGD": 0.1, "ASGD": 0.1, "RAdam": 0.1, "Adadelta": 1.0, "LAMB": 0.02, "Adafactor": 0.02}
+    assert_close(*results, **BITWISE)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -163,7 +160,7 @@ def test_every_optimizer_trains_a_transformer_alike_inside_and_outside_autocast(
 
     def train(inside):
         model = copy.deepcopy(start)
-        optimizer = Case(case.name, {"lr": RATES.get(case.name, 2e-3)}).ours(model, max_grad_norm=1.0)
+        optimizer = Case(case.name, {"lr": case.row.rate}).ours(model, max_grad_norm=1.0)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         with torch.autocast("cpu", torch.bfloat16) if inside else contextlib.nullcontext():
             for _ in range(3):
@@ -177,5 +174,5 @@ def test_every_optimizer_trains_a_transformer_alike_inside_and_outside_autocast(
 
     inside, outside = train(True), train(False)
     assert all(param.isfinite().all() for param in inside.parameters())
-    assert_close(inside.state_dict(), outside.state_dict(), **EXACT)
+    assert_close(inside.state_dict(), outside.state_dict(), **BITWISE)
     assert loss_of(inside) < loss_of(start) - 0.01

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import steepest
 from tests.compact import assert_identical, peak_bytes, snapshot
-from tests.support import OPTIMIZERS
+from tests.table import OPTIMIZERS
 
 
 class Net(nn.Module):

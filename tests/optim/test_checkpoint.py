@@ -1,7 +1,6 @@
 """Checkpoints: resuming, copying, passing to and from torch's classes, and refusing what does not fit."""
 
 import copy
-import io
 import pickle
 
 import numpy as np
@@ -10,31 +9,20 @@ import torch
 from torch.testing import assert_close
 
 import steepest
-from tests.support import CASES, MATRICES, MODERN, OPTIMIZERS, make_params, train
+from tests.support import BITWISE, MATRICES, make_params, params_of, through_file, train
+from tests.table import CASES, MODERN, OPTIMIZERS
 
-EXACT = {"rtol": 0, "atol": 0}
 TIGHT = {"rtol": 1e-11, "atol": 1e-11}
 OPTIONS = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.9}
-
-
-def through_file(checkpoint):
-    file = io.BytesIO()
-    torch.save(checkpoint, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
-
-
-def params_of(optimizer):
-    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def cloned(params):
     return [torch.nn.Parameter(param.detach().clone()) for param in params]
 
 
-def assert_same(a, b):
-    assert_close(params_of(a), params_of(b), **EXACT)
-    assert_close(a.state_dict()["state"], b.state_dict()["state"], **EXACT)
+def assert_same_run(a, b):
+    assert_close(params_of(a), params_of(b), **BITWISE)
+    assert_close(a.state_dict()["state"], b.state_dict()["state"], **BITWISE)
 
 
 def trained(optimizer):
@@ -47,7 +35,7 @@ def assert_refused(optimizer, checkpoint, match):
     with pytest.raises(ValueError, match=match):
         optimizer.load_state_dict(checkpoint)
     assert optimizer.state_dict()["param_groups"] == before.state_dict()["param_groups"]
-    assert_same(trained(optimizer), trained(before))
+    assert_same_run(trained(optimizer), trained(before))
 
 
 @pytest.mark.parametrize("case", OPTIMIZERS + MODERN, ids=str)
@@ -68,7 +56,7 @@ def test_a_resumed_run_is_bit_identical_schedule_included(case):
         part.load_state_dict(saved)
     run(*whole, range(3, 6))
     run(*resumed, range(3, 6))
-    assert_same(resumed[0], whole[0])
+    assert_same_run(resumed[0], whole[0])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.complex64], ids=str)
@@ -82,7 +70,7 @@ def test_an_optimizer_that_has_stepped_can_be_rolled_back(backend, dtype):
         param.detach().copy_(weight)
     optimizer.load_state_dict(saved)
     train(optimizer, [3])
-    assert_same(optimizer, expected)
+    assert_same_run(optimizer, expected)
 
 
 def test_numpy_and_tensor_hyperparameters_load_with_weights_only():
@@ -105,7 +93,7 @@ def test_state_wider_than_its_parameter_is_loaded_without_rounding(dtype, key, v
     saved["state"][0] |= {key: torch.full((5, 7), value), "step": torch.tensor(2.0**24 + 1, dtype=torch.float64)}
     optimizer.load_state_dict(saved)
     state = optimizer.state[params_of(optimizer)[0]]
-    assert_close(state[key], torch.full((5, 7), value), **EXACT)
+    assert_close(state[key], torch.full((5, 7), value), **BITWISE)
     assert state["step"].item() == 2**24 + 1
 
 
@@ -113,7 +101,9 @@ def test_torchs_float16_state_is_widened():
     theirs = trained(torch.optim.Adam(make_params(dtype=torch.float16)))
     ours = steepest.Adam(make_params(dtype=torch.float16))
     ours.load_state_dict(theirs.state_dict())
-    assert_close(ours.state_dict()["state"][0]["exp_avg"], theirs.state_dict()["state"][0]["exp_avg"].float(), **EXACT)
+    assert_close(
+        ours.state_dict()["state"][0]["exp_avg"], theirs.state_dict()["state"][0]["exp_avg"].float(), **BITWISE
+    )
 
 
 def _loaded(optimizer):
@@ -134,8 +124,8 @@ def test_a_copy_and_its_original_go_on_independently(duplicate):
     for optimizer in (original, other):
         train(optimizer, range(3, 6))
         optimizer.set_lr(0)
-    assert_same(original, expected)
-    assert_same(other, expected)
+    assert_same_run(original, expected)
+    assert_same_run(other, expected)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, _pickled])
@@ -282,7 +272,7 @@ def test_state_is_matched_by_name_or_else_by_position(library, groups, sources, 
     optimizer = steepest.Adam(_named(*groups))
     optimizer.load_state_dict(saved)
     for param, source in zip(params_of(optimizer), sources, strict=True):
-        assert_close(optimizer.state[param]["exp_avg"], saved["state"][source]["exp_avg"], **EXACT)
+        assert_close(optimizer.state[param]["exp_avg"], saved["state"][source]["exp_avg"], **BITWISE)
     assert [group["param_names"] for group in optimizer.param_groups] == list(groups)
     assert [group["lr"] for group in optimizer.param_groups] == rates
 

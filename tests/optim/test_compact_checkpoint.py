@@ -8,28 +8,18 @@ import torch
 
 import steepest
 from tests.compact import BLOCK, assert_identical, block_max, peak_bytes, slot, snapshot
-from tests.support import OPTIMIZERS, make_params, train
+from tests.support import make_params, params_of, through_file, train
+from tests.table import OPTIMIZERS
 
 SHAPES = [(41, 101), (3,)]  # 16 blocks and a part of one; and a tensor too small for 8 bits
 MOMENTS = {"exp_avg": "signed", "exp_avg_sq": "squared"}
 ERRORS = {torch.float32: 0, torch.bfloat16: 2**-8, torch.int8: 1 / 126}  # of a conversion, beside a block's largest
 
 
-def through_a_file(content):
-    file = io.BytesIO()
-    torch.save(content, file)
-    file.seek(0)
-    return torch.load(file, map_location="cpu", weights_only=True)
-
-
 def adamw(dtype=torch.float32, device="cpu", steps=0, shapes=SHAPES, **options):
     optimizer = steepest.AdamW(make_params(device, dtype, shapes), **options)
     train(optimizer, range(steps))
     return optimizer
-
-
-def params_of(optimizer):
-    return optimizer.param_groups[0]["params"]
 
 
 def moment(state, name):
@@ -60,7 +50,7 @@ def test_a_resumed_run_is_bit_identical(backend, dtype, options):
 
     first, resumed = start(), start()
     run(*first, range(2))
-    weights, *saved = through_a_file([params_of(first[0]), *(part.state_dict() for part in first)])
+    weights, *saved = through_file([params_of(first[0]), *(part.state_dict() for part in first)])
     for param, weight in zip(params_of(resumed[0]), weights, strict=True):
         param.detach().copy_(weight)
     for part, state_dict in zip(resumed, saved, strict=True):
@@ -75,11 +65,11 @@ def test_every_optimizer_reloads_its_codes_and_hands_its_state_to_torchs_class(c
     params, copies = make_params(shapes=SHAPES), make_params(shapes=SHAPES)
     ours, reloaded = (case.ours(params, state_dtype=torch.int8) for _ in range(2))
     train(ours, range(3))
-    reloaded.load_state_dict(through_a_file(ours.state_dict()))
+    reloaded.load_state_dict(through_file(ours.state_dict()))
     assert_identical(snapshot(reloaded), snapshot(ours))
 
     theirs = case.torchs(copies)
-    theirs.load_state_dict(through_a_file(ours.torch_state_dict()))
+    theirs.load_state_dict(through_file(ours.torch_state_dict()))
     for copy, param in zip(copies, params, strict=True):
         copy.detach().copy_(param)
     train(ours, [3])
@@ -112,7 +102,7 @@ def test_torchs_checkpoint_is_converted(backend, target):
 
 @pytest.mark.parametrize(("source", "target"), list(itertools.permutations(ERRORS, 2)), ids=str)
 def test_a_checkpoint_with_another_state_dtype_is_converted(backend, source, target):
-    assert_converted(backend, through_a_file(adamw(steps=3, state_dtype=source).state_dict()), target)
+    assert_converted(backend, through_file(adamw(steps=3, state_dtype=source).state_dict()), target)
 
 
 def assert_converted(backend, saved, target):
@@ -206,7 +196,7 @@ def test_a_format_1_checkpoint_means_what_the_docs_say(backend, algorithm, name,
     ],
 )
 def test_damaged_codes_are_refused_and_change_nothing(key, damage, message):
-    saved = through_a_file(adamw(steps=1, state_dtype=torch.int8).state_dict())
+    saved = through_file(adamw(steps=1, state_dtype=torch.int8).state_dict())
     saved["state"][0][key] = damage(saved["state"][0][key])
     optimizer = adamw(steps=2, state_dtype=torch.int8)
     before = snapshot(optimizer)

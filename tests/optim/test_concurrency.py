@@ -13,7 +13,8 @@ from torch.testing import assert_close
 
 import steepest
 from tests.interrupting import meddled
-from tests.support import EVERY, MATRICES, make_params, set_grads, train
+from tests.support import MATRICES, make_params, set_grads, train
+from tests.table import EVERY
 
 TIMEOUT = 120
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

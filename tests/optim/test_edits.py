@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 from torch.testing import assert_close
 
-from tests.support import CASES, params_of
+from tests.support import params_of
+from tests.table import CASES
 
 pytestmark = [
     pytest.mark.usefixtures("float64_default"),

@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 import steepest
 from tests.compact import assert_identical, snapshot
-from tests.support import EVERY, MATRICES, make_params, set_grads, train
+from tests.support import MATRICES, make_params, set_grads, train
+from tests.table import EVERY
 
 
 def lazy_network():

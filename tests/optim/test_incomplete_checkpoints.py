@@ -16,7 +16,8 @@ from torch.testing import assert_close
 
 import steepest
 from tests.compact import assert_identical, snapshot
-from tests.support import CASES, EVERY, MATRICES, Case, make_params, params_of, set_grads, train
+from tests.support import MATRICES, make_params, params_of, set_grads, train
+from tests.table import CASES, EVERY, Case
 
 OPTIONS = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.99}
 

@@ -9,7 +9,8 @@ import pytest
 import steepest
 from tests.compact import assert_identical, same_bits, snapshot
 from tests.interrupting import interrupted
-from tests.support import EVERY, Case, make_params, set_grads, train
+from tests.support import make_params, set_grads, train
+from tests.table import EVERY, Case
 
 SHAPES = [(3, 3), (2, 2)]
 
@@ -26,6 +27,7 @@ def assert_each_tensor_is_stepped_or_not(optimizer, stride, error=KeyboardInterr
     optimizer.step()
     after, outcomes = snapshot(optimizer), set()
     for line in itertools.count(step=stride):
+        optimizer.step()  # after an interrupt it checks everything anew
         restore(optimizer, before)
         was_interrupted = interrupted(optimizer.step, line, error)
         found = snapshot(optimizer)

@@ -8,9 +8,8 @@ import torch
 from torch.testing import assert_close
 
 import steepest
-from tests.support import MATRICES, MODERN, OPTIMIZERS, make_params, set_grads, train
-
-EXACT = {"rtol": 0, "atol": 0}
+from tests.support import BITWISE, MATRICES, make_params, set_grads, train
+from tests.table import MODERN, OPTIMIZERS
 
 
 def with_rates(*rates):
@@ -165,7 +164,7 @@ def test_ema_weights_lends_the_average_and_gives_the_weights_back(backend, dtype
         with optimizer.ema_weights():
             tolerance = 4 * torch.finfo(dtype).eps
             assert_close(params, averages, check_dtype=False, rtol=tolerance, atol=tolerance)
-        assert_close(params, own, **EXACT)
+        assert_close(params, own, **BITWISE)
 
 
 def test_ema_weights_nests_refuses_a_step_and_survives_the_error():
@@ -291,7 +290,7 @@ def test_an_optimizer_without_groups_does_nothing_until_it_gets_one(case):
     optimizer.add_param_group({"params": params})
     train(optimizer, range(2))
     train(case.ours(expected, max_grad_norm=1.0), range(2))
-    assert_close(params, expected, **EXACT)
+    assert_close(params, expected, **BITWISE)
 
 
 FIRST_USES = {

@@ -7,17 +7,12 @@ import torch
 from torch.testing import assert_close
 
 import steepest
-from tests.support import CASES, OPTIMIZERS, Case, make_params, set_grads, train
+from tests.support import FLOAT64_ROUNDING, make_params, params_of, set_grads, train
+from tests.table import CASES, OPTIMIZERS, Case
 
-EXACT = {"rtol": 1e-12, "atol": 1e-12}
 ROUNDING = {"rtol": 2e-5, "atol": 2e-5}
-TAKE_SPARSE = ("SGD", "Adagrad")
 every_case = pytest.mark.parametrize("case", CASES, ids=str)
 every_optimizer = pytest.mark.parametrize("case", OPTIMIZERS, ids=str)
-
-
-def params_of(optimizer):
-    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def pair(case, backend, dtype=torch.float64, **options):
@@ -25,7 +20,7 @@ def pair(case, backend, dtype=torch.float64, **options):
     return ours, case.torchs(make_params(dtype=dtype), **options)
 
 
-def assert_agree(ours, torchs, tolerance=EXACT):
+def assert_agree(ours, torchs, tolerance=FLOAT64_ROUNDING):
     for param, expected in zip(params_of(ours), params_of(torchs), strict=True):
         assert_close(param.cpu(), expected, **tolerance)
         assert ours.state[param].keys() | {"step"} == torchs.state[expected].keys() | {"step"}
@@ -39,8 +34,8 @@ def train_both(ours, torchs, steps):
 
 
 @every_case
-def test_float64_weights_and_state_are_torchs(case, backend, float64_default):
-    ours, torchs = pair(case, backend)
+def test_float64_weights_and_state_are_torchs(case, quick_backend, float64_default):
+    ours, torchs = pair(case, quick_backend)
     for step in range(20):
         train_both(ours, torchs, [step])
         if step in (0, 5, 19):
@@ -48,8 +43,8 @@ def test_float64_weights_and_state_are_torchs(case, backend, float64_default):
 
 
 @every_case
-def test_float32_weights_and_state_are_torchs_to_rounding(case, backend):
-    ours, torchs = pair(case, backend, torch.float32)
+def test_float32_weights_and_state_are_torchs_to_rounding(case, quick_backend):
+    ours, torchs = pair(case, quick_backend, torch.float32)
     train_both(ours, torchs, range(20))
     assert_agree(ours, torchs, ROUNDING)
 
@@ -74,13 +69,13 @@ def test_groups_and_defaults_hold_torchs_keys_and_values(case):
 
 
 @every_case
-def test_a_group_overrides_the_defaults(case, backend, float64_default):
+def test_a_group_overrides_the_defaults(case, quick_backend, float64_default):
     def groups(device):
         first, second = make_params(device, torch.float64)
         return [{"params": [first]}, {"params": [second]} | case.arguments]
 
     plain = Case(case.name, {"lr": 0.03})
-    ours, torchs = plain.ours(groups(backend.device), backend=backend.name), plain.torchs(groups("cpu"))
+    ours, torchs = plain.ours(groups(quick_backend.device), backend=quick_backend.name), plain.torchs(groups("cpu"))
     if case.name == "Adagrad":  # torch's ignores a group's initial_accumulator_value
         torchs.state[params_of(torchs)[1]]["sum"].fill_(case.arguments.get("initial_accumulator_value", 0))
     train_both(ours, torchs, range(3))
@@ -88,21 +83,21 @@ def test_a_group_overrides_the_defaults(case, backend, float64_default):
 
 
 @every_case
-def test_complex_parameters_step_as_in_torch(case, backend, float64_default):
-    ours, torchs = pair(case, backend, torch.complex128)
+def test_complex_parameters_step_as_in_torch(case, quick_backend, float64_default):
+    ours, torchs = pair(case, quick_backend, torch.complex128)
     for _ in range(7):
         for param, other in zip(params_of(ours), params_of(torchs), strict=True):
             other.grad = torch.randn_like(other)
-            param.grad = other.grad.to(backend.device, copy=True)
+            param.grad = other.grad.to(quick_backend.device, copy=True)
         ours.step()
         torchs.step()
     assert_agree(ours, torchs)
 
 
 @every_optimizer
-def test_a_tensor_rate_is_followed_when_it_changes_in_place(case, backend, float64_default):
-    lr = torch.tensor(0.1, device=backend.device)
-    ours = case.ours(make_params(backend.device, torch.float64), lr=lr, backend=backend.name)
+def test_a_tensor_rate_is_followed_when_it_changes_in_place(case, quick_backend, float64_default):
+    lr = torch.tensor(0.1, device=quick_backend.device)
+    ours = case.ours(make_params(quick_backend.device, torch.float64), lr=lr, backend=quick_backend.name)
     torchs = case.torchs(make_params(dtype=torch.float64))
     for step in range(4):
         train_both(ours, torchs, [step])
@@ -148,7 +143,7 @@ def test_adam_additions_follow_their_formula(name, bias_correction, eps_root, ba
         m, v = 0.8 * m + 0.2 * param.grad, 0.9 * v + 0.1 * param.grad**2
         c1, c2 = (1 - 0.8**step, 1 - 0.9**step) if bias_correction else (1, 1)
         expected -= 0.1 * (m / c1) / ((v / c2 + eps_root).sqrt() + 0.01)
-    assert_close(param, expected, **EXACT)
+    assert_close(param, expected, **FLOAT64_ROUNDING)
 
 
 def test_adagrad_adds_eps_root_under_the_root(backend):
@@ -159,7 +154,7 @@ def test_adagrad_adds_eps_root_under_the_root(backend):
         train(optimizer, [step])
         total = total + param.grad**2
         expected -= 0.1 * param.grad / ((total + 0.3).sqrt() + 0.01)
-    assert_close(param, expected, **EXACT)
+    assert_close(param, expected, **FLOAT64_ROUNDING)
 
 
 def unrolled(build, start, grads, **options):
@@ -181,7 +176,7 @@ def test_a_differentiable_step_has_torchs_values_and_true_gradients(case, float6
     for grad in grads.detach():
         expected.grad = grad + 0.5 * expected
         torchs.step()
-    assert_close(unrolled(case.ours, start, grads), expected, **EXACT)
+    assert_close(unrolled(case.ours, start, grads), expected, **FLOAT64_ROUNDING)
     assert torch.autograd.gradcheck(lambda *inputs: unrolled(case.ours, *inputs), (start, grads), fast_mode=True)
 
 
@@ -199,7 +194,7 @@ def sparse_grad(param, step):
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
-@pytest.mark.parametrize("case", [case for case in CASES if case.name in TAKE_SPARSE], ids=str)
+@pytest.mark.parametrize("case", [case for case in CASES if case.row.sparse], ids=str)
 @pytest.mark.parametrize("weight_decay", [0, 0.1])
 def test_sparse_gradients_step_as_in_torch(case, weight_decay, backend, float64_default):
     ours, torchs = pair(case, backend, weight_decay=weight_decay)
@@ -213,7 +208,7 @@ def test_sparse_gradients_step_as_in_torch(case, weight_decay, backend, float64_
     assert_agree(ours, torchs)
 
 
-@pytest.mark.parametrize("case", [case for case in OPTIMIZERS if case.name not in TAKE_SPARSE], ids=str)
+@pytest.mark.parametrize("case", [case for case in OPTIMIZERS if not case.row.sparse], ids=str)
 def test_other_optimizers_refuse_a_sparse_gradient_and_change_nothing(case, backend):
     params = make_params(backend.device)
     optimizer = case.ours(params, backend=backend.name)

@@ -5,7 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import steepest
-from tests.support import MODERN, OPTIMIZERS, make_params, train
+from tests.support import make_params, train
+from tests.table import MODERN, OPTIMIZERS
 
 
 @pytest.mark.parametrize("name", [case.name for case in OPTIMIZERS + MODERN])

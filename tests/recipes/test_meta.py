@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from steepest import Rule, rules
 from steepest.recipes import MetaOptimizer
+from tests.table import TABLE
 
 pytestmark = [pytest.mark.usefixtures("float64_default"), pytest.mark.filterwarnings("error:There is a performance")]
 
@@ -171,7 +172,7 @@ def test_muon_adapts_the_matrices():
     assert all(grad.isfinite().all() and grad.any() for grad in grads(model).values())
 
 
-@pytest.mark.parametrize("name", [name for name in rules.__all__ if name not in ("Rule", "Slot", "Muon", "SOAP")])
+@pytest.mark.parametrize("name", [name for name, row in TABLE.items() if row.vectors and row.differentiable])
 def test_any_rule_adapts_as_torchs_class_and_has_a_finite_meta_gradient(name):
     model, (support, query) = mlp(nn.ReLU()), tasks()
     meta = MetaOptimizer(model, mse_loss, inner_steps=2, inner_rule=getattr(rules, name)(lr=0.05))

@@ -123,14 +123,3 @@ def soap(
             order = (q[side].T @ factors[side] @ q[side]).diag().argsort(descending=True)
             q[side], v = torch.linalg.qr(factors[side] @ q[side][:, order]).Q, v.index_select(side, order)
         yield w
-
-
-PAPERS = {
-    "Lion": lion,
-    "AdEMAMix": ademamix,
-    "ScheduleFreeAdamW": schedule_free,
-    "LAMB": lamb,
-    "Adafactor": adafactor,
-    "Muon": muon,
-    "SOAP": soap,
-}

@@ -9,7 +9,8 @@ import torch
 
 import steepest
 from steepest import rules
-from tests.support import OPTIMIZERS, make_params
+from tests.support import make_params
+from tests.table import OPTIMIZERS
 
 NAMES = [case.name for case in OPTIMIZERS]
 every_optimizer = pytest.mark.parametrize("name", NAMES)

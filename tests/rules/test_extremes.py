@@ -9,7 +9,8 @@ from torch.testing import assert_close
 
 import steepest
 from tests.compact import snapshot
-from tests.support import CASES, MATRICES, MODERN, Case, make_params, set_grads, train
+from tests.support import MATRICES, make_params, set_grads, train
+from tests.table import CASES, MODERN, Case
 
 
 def assert_finite(optimizer):

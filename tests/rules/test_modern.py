@@ -3,8 +3,8 @@
 import copy
 import inspect
 import math
+import pkgutil
 
-import lion_pytorch
 import pytest
 import schedulefree
 import torch
@@ -14,16 +14,13 @@ from torch.testing import assert_close
 import steepest
 from steepest import functional, rules
 from tests.rules import papers
-from tests.support import MATRICES, MODERN, MODERN_CASES, Case, make_params, set_grads, train
+from tests.support import BITWISE, MATRICES, make_params, set_grads, train
+from tests.table import MODERN, MODERN_CASES, TABLE, WHOLE, Case
 
 pytestmark = pytest.mark.usefixtures("float64_default")
 TIGHT = {"rtol": 1e-9, "atol": 1e-9}
-EXACT = {"rtol": 0, "atol": 0}
 STEPS = range(30)
 OBLONG = ((8, 5), (3, 9), (8, 5), (4, 3, 2, 2))
-STAGED = ["LAMB", "Adafactor", "Muon", "SOAP"]
-PEERS = {"Lion": lion_pytorch.Lion, "ScheduleFreeAdamW": schedulefree.AdamWScheduleFree}
-PEERS["Adafactor"] = torch.optim.Adafactor
 needs_torchs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
 
 
@@ -32,7 +29,9 @@ def doubles(shapes=MATRICES, device="cpu"):
 
 
 def shapes_for(case):
-    return {"Muon": OBLONG, "SOAP": (*MATRICES, (3,))}.get(case.name, (*OBLONG, (3,), ()))
+    if case.name == "SOAP":  # its first basis is unique only for a square gradient
+        return (*MATRICES, (3,))
+    return (*OBLONG, (3,), ()) if case.row.vectors else OBLONG
 
 
 def by_the_paper(paper, shapes, **arguments):
@@ -48,7 +47,7 @@ def by_the_paper(paper, shapes, **arguments):
 def assert_follows_its_paper(case, shapes, device="cpu", **options):
     params = doubles(shapes, device)
     optimizer = case.ours(params, **options)
-    for step, expected in enumerate(by_the_paper(papers.PAPERS[case.name], shapes, **case.arguments)):
+    for step, expected in enumerate(by_the_paper(case.row.paper, shapes, **case.arguments)):
         train(optimizer, [step])
         assert_close(params, expected, check_device=False, **TIGHT)
 
@@ -67,10 +66,10 @@ def test_soap_leaves_long_sides_unrotated():
     assert_follows_its_paper(Case("SOAP", {"lr": 0.1, "max_precond_dim": 4}), [(4, 9), (9, 3), (5, 5)])
 
 
-@pytest.mark.parametrize("case", [case for case in MODERN_CASES if case.name in PEERS], ids=str)
+@pytest.mark.parametrize("case", [case for case in MODERN_CASES if case.row.peer], ids=str)
 def test_each_agrees_with_its_peer(case):
     ours, theirs = doubles(shapes_for(case)), doubles(shapes_for(case))
-    for optimizer in (case.ours(ours), PEERS[case.name](theirs, **case.arguments)):
+    for optimizer in (case.ours(ours), pkgutil.resolve_name(case.row.peer)(theirs, **case.arguments)):
         getattr(optimizer, "train", int)()
         train(optimizer, STEPS)
     assert_close(ours, theirs, **TIGHT)
@@ -78,7 +77,10 @@ def test_each_agrees_with_its_peer(case):
 
 @pytest.mark.parametrize("name", ["Lion", "ScheduleFreeAdamW"])
 def test_arguments_have_the_authors_names_order_and_defaults(name):
-    ours, theirs = (inspect.signature(cls).parameters.values() for cls in (getattr(steepest, name), PEERS[name]))
+    ours, theirs = (
+        inspect.signature(cls).parameters.values()
+        for cls in (getattr(steepest, name), pkgutil.resolve_name(TABLE[name].peer))
+    )
     shared = [(p.name, p.default) for p in ours if p.kind is p.POSITIONAL_OR_KEYWORD and p.name != "foreach"]
     assert shared == [(p.name, p.default) for p in theirs][: len(shared)]
 
@@ -137,7 +139,7 @@ def test_tensors_larger_than_the_cache_follow_the_paper(name):
         train(optimizer, [step])
         grads.append([param.grad for param in params])
     for param, start, *own in zip(params, starts, *grads, strict=True):
-        *_, expected = papers.PAPERS[name](start.detach(), own, lr=0.1)
+        *_, expected = TABLE[name].paper(start.detach(), own, lr=0.1)
         assert_close(param, expected, **TIGHT)
 
 
@@ -272,7 +274,7 @@ def test_schedule_free_evaluates_the_average_and_trains_on():
     optimizer = SCHEDULE_FREE.ours(params)
     for switch in (optimizer.eval, optimizer.train):
         switch()
-        assert_close(params, doubles(), **EXACT)
+        assert_close(params, doubles(), **BITWISE)
     ys, xs = (by_the_paper(papers.schedule_free, MATRICES, **SCHEDULE_FREE.arguments, average=flag) for flag in (0, 1))
     for step in STEPS:
         train(optimizer, [step])
@@ -291,7 +293,7 @@ def test_schedule_free_saves_its_mode_and_does_not_step_in_eval_mode():
     before = copy.deepcopy(params)
     with pytest.raises(RuntimeError, match=r"eval mode.*train\(\)"):
         train(resumed, [3])
-    assert_close(params, before, **EXACT)
+    assert_close(params, before, **BITWISE)
     resumed.train()
     train(resumed, range(3, 6))
     assert_close(params, expected, **TIGHT)
@@ -312,7 +314,7 @@ def test_a_group_added_to_schedule_free_takes_the_current_mode():
     assert [group["train_mode"] for group in optimizer.param_groups] == [False, False]
 
 
-@pytest.mark.parametrize("name", STAGED)
+@pytest.mark.parametrize("name", WHOLE)
 def test_rules_over_whole_tensors_refuse_complex_parameters_and_differentiable_steps(name):
     with pytest.raises(TypeError, match=f"{name} does not support complex"):
         train(getattr(steepest, name)(make_params(dtype=torch.complex64, shapes=MATRICES)), [0])
@@ -339,7 +341,7 @@ def test_soap_refuses_to_be_differentiated():
         functional.update(rules.SOAP(), params, params, functional.init(rules.SOAP(), params), differentiable=True)
 
 
-@pytest.mark.parametrize("case", [case for case in MODERN if case.name != "SOAP"], ids=str)
+@pytest.mark.parametrize("case", [case for case in MODERN if case.row.differentiable], ids=str)
 def test_the_functional_form_has_true_derivatives(case):
     def run(param, lr):
         rule = getattr(rules, case.name)(**case.arguments | {"lr": lr})
@@ -352,7 +354,7 @@ def test_the_functional_form_has_true_derivatives(case):
 
 
 @pytest.mark.parametrize("scales", [[0.0, 1e-3, 1.0], [0.0, 0.0, 0.0]], ids=["some-zero", "all-zero"])
-@pytest.mark.parametrize("case", [case for case in MODERN_CASES if case.name != "SOAP"], ids=str)
+@pytest.mark.parametrize("case", [case for case in MODERN_CASES if case.row.differentiable], ids=str)
 def test_meta_gradients_are_finite(case, scales):
     inputs = [*make_params(shapes=[(2, 3)]), torch.tensor(scales, dtype=torch.float32, requires_grad=True)]
     (param, scale), rule = inputs, getattr(rules, case.name)(**case.arguments)
@@ -363,40 +365,9 @@ def test_meta_gradients_are_finite(case, scales):
     assert all(grad.isfinite().all() for grad in grads)
 
 
-BAD = {
-    "Lion": {"betas": [(1.0, 0.9), (0.9,)]},
-    "AdEMAMix": {
-        "betas": [(0.9, 0.99), (0.9, 0.99, 1.0)],
-        "alpha": [-1],
-        "beta3_warmup": [-1, math.nan],
-        "alpha_warmup": [-1],
-        "eps": [-1],
-    },
-    "ScheduleFreeAdamW": {"betas": [(0.0, 0.9), (0.9, 1.0)], "warmup_steps": [-1], "r": [-1], "weight_lr_power": [-1]},
-    "LAMB": {"betas": [(1.0, 0.9)], "eps": [-1]},
-    "Adafactor": {"beta2_decay": [0.5, math.nan], "eps": [(-1, 0), (0, -1), (0, None), 1e-3], "d": [0.5]},
-    "Muon": {
-        "momentum": [-0.1, 1.0],
-        "ns_coefficients": [(1, 2), (1, 2, math.nan)],
-        "ns_steps": [-1, 2.5, 100],
-        "adjust_lr_fn": ["adamw"],
-        "eps": [-1],
-        "adamw_lr": [-1],
-        "adamw_betas": [(0.9, 1.0)],
-        "adamw_eps": [-1],
-    },
-    "SOAP": {
-        "betas": [(1.0, 0.9)],
-        "shampoo_beta": [1.0, math.nan],
-        "precondition_frequency": [0, 2.5],
-        "max_precond_dim": [0],
-    },
-}
-
-
-@pytest.mark.parametrize("name", BAD)
+@pytest.mark.parametrize("name", [case.name for case in MODERN])
 def test_a_bad_hyperparameter_is_refused_by_name(name):
-    for key, values in (BAD[name] | {"lr": [-1, math.nan, "1e-3"], "weight_decay": [-1, math.inf]}).items():
+    for key, values in (TABLE[name].bad | {"lr": [-1, math.nan, "1e-3"], "weight_decay": [-1, math.inf]}).items():
         for value in values:
             with pytest.raises(ValueError, match=rf"^{key}\b.* got "):
                 getattr(steepest, name)(doubles(), **{key: value})

@@ -8,12 +8,11 @@ import torch
 from torch.testing import assert_close
 
 import steepest
-from tests.rules.papers import PAPERS
-from tests.support import MATRICES, MODERN, make_params, set_grads, train
+from tests.support import BITWISE, MATRICES, make_params, set_grads, train
+from tests.table import MODERN
 
 pytestmark = pytest.mark.parametrize("case", MODERN, ids=str)
 TIGHT = {"rtol": 1e-9, "atol": 1e-9}
-EXACT = {"rtol": 0, "atol": 0}
 
 
 def doubles(shapes=MATRICES):
@@ -36,9 +35,9 @@ def test_clipping_skipping_and_averaging_follow_the_paper_on_the_clipped_finite_
         optimizer.step()
         assert optimizer.last_step.skipped == (not math.isfinite(scale))
         if step and not math.isfinite(scale):
-            assert_close([params, optimizer.state_dict()["state"]], before, **EXACT)
+            assert_close([params, optimizer.state_dict()["state"]], before, **BITWISE)
     for index, average in enumerate(doubles()):
-        for weights in PAPERS[case.name](average.detach(), [grads[index] for grads in kept], **case.arguments):
+        for weights in case.row.paper(average.detach(), [grads[index] for grads in kept], **case.arguments):
             average = 0.7 * average + 0.3 * weights
         assert_close(params[index], weights, **TIGHT)
         with optimizer.ema_weights():
@@ -75,7 +74,7 @@ def test_compact_formats_stay_near_float64_and_resume_exactly(case, dtype, optio
     for step in range(6):
         train(optimizer, [step])
         grads.append(param.grad.double())
-    *_, expected = PAPERS[case.name](start, grads, **case.arguments)
+    *_, expected = case.row.paper(start, grads, **case.arguments)
     assert (param - expected).norm() < tolerance * (expected - start).norm()
     if case.name != "Adafactor":  # its rows and columns are never compact
         dtypes = {value.dtype.itemsize for value in optimizer.state[param].values()}
@@ -85,7 +84,7 @@ def test_compact_formats_stay_near_float64_and_resume_exactly(case, dtype, optio
     resumed.load_state_dict(optimizer.state_dict())
     train(optimizer, [6, 7])
     train(resumed, [6, 7])
-    assert_close(copies, params, **EXACT)
+    assert_close(copies, params, **BITWISE)
 
 
 @pytest.mark.filterwarnings("ignore:steepest steps .* unfused")
@@ -127,7 +126,7 @@ def test_a_parameter_without_a_gradient_rests_and_keeps_its_own_count(case):
             grads[index] += [] if index in resting else [param.grad]
         optimizer.step()
     for param, start, own in zip(params, doubles(), grads, strict=True):
-        *_, expected = PAPERS[case.name](start.detach(), own, **case.arguments)
+        *_, expected = case.row.paper(start.detach(), own, **case.arguments)
         assert_close(param, expected, **TIGHT)
 
 

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 from steepest import Optimizer, Rule, Slot, functional, ops, rules
 from tests.support import make_params, set_grads, train
+from tests.table import WHOLE
 
 
 @dataclass(frozen=True)
@@ -155,7 +156,7 @@ class Delegating(Rule):
         return self.inner.update(param, grad, state, step)
 
 
-@pytest.mark.parametrize("name", ["SOAP", "LAMB", "Muon", "Adafactor"])
+@pytest.mark.parametrize("name", WHOLE)
 def test_delegating_to_a_rule_over_whole_tensors_is_refused_by_name(backend, name):
     rule, params = Delegating(getattr(rules, name)()), make_params(backend.device)
     with pytest.raises(TypeError, match=f"{name}.update cannot be called by another rule"):

@@ -20,5 +20,5 @@ def loss_of(model, batch):
     return (model(batch[:, :5]).float() - batch[:, 5:]).square().mean()
 
 
-def assert_same(ours, theirs, atol=1e-6):
+def assert_weights_close(ours, theirs, atol=1e-6):
     torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()), rtol=0, atol=atol)

@@ -18,7 +18,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.optim.lr_scheduler import ExponentialLR
 
 import steepest
-from tests.trainers.support import CLIP, SETTINGS, assert_same, batches, loss_of, make_model
+from tests.trainers.support import CLIP, SETTINGS, assert_weights_close, batches, loss_of, make_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 EVERY_OPTION = {"max_grad_norm": CLIP, "ema_decay": 0.5, "state_dtype": torch.int8}
@@ -69,22 +69,22 @@ def hugging_face(folder, cls, way, resume=None, clip=CLIP, bf16=False, **options
 class TestHuggingFace:
     def test_matches_torch_with_either_clipping(self, way, tmp_path):
         theirs, _ = hugging_face(tmp_path, torch.optim.AdamW, way)
-        assert_same(hugging_face(tmp_path, steepest.AdamW, way)[0], theirs)
-        assert_same(hugging_face(tmp_path, steepest.AdamW, way, clip=0, max_grad_norm=CLIP)[0], theirs)
+        assert_weights_close(hugging_face(tmp_path, steepest.AdamW, way)[0], theirs)
+        assert_weights_close(hugging_face(tmp_path, steepest.AdamW, way, clip=0, max_grad_norm=CLIP)[0], theirs)
 
     def test_matches_torch_in_mixed_precision(self, way, tmp_path):
         ours, theirs = (hugging_face(tmp_path, cls, way, bf16=True)[0] for cls in (steepest.AdamW, torch.optim.AdamW))
-        assert_same(ours, theirs, atol=1e-4)
+        assert_weights_close(ours, theirs, atol=1e-4)
 
     def test_resumes(self, way, tmp_path):
         unbroken = hugging_face(tmp_path, steepest.AdamW, way, clip=0, **EVERY_OPTION)
         resumed = hugging_face(tmp_path, steepest.AdamW, way, str(tmp_path / "checkpoint-2"), clip=0, **EVERY_OPTION)
-        assert_same(resumed[0], unbroken[0], atol=0)
+        assert_weights_close(resumed[0], unbroken[0], atol=0)
         assert_same_state(resumed[1], unbroken[1])
 
     def test_resumes_a_run_of_torchs_class(self, way, tmp_path):
         theirs, _ = hugging_face(tmp_path, torch.optim.AdamW, way)
-        assert_same(hugging_face(tmp_path, steepest.AdamW, way, str(tmp_path / "checkpoint-2"))[0], theirs)
+        assert_weights_close(hugging_face(tmp_path, steepest.AdamW, way, str(tmp_path / "checkpoint-2"))[0], theirs)
 
 
 def overflow_once(model, when):
@@ -124,7 +124,7 @@ class TestAccelerate:
     @pytest.mark.parametrize(("precision", "atol"), [("no", 1e-6), ("bf16", 1e-4)])
     def test_matches_torch(self, precision, atol, options):
         ours = Accelerated(steepest.AdamW, precision, **options).train(batches())
-        assert_same(ours.model, Accelerated(torch.optim.AdamW, precision).train(batches()).model, atol)
+        assert_weights_close(ours.model, Accelerated(torch.optim.AdamW, precision).train(batches()).model, atol)
 
     @pytest.mark.parametrize("options", [{}, {"max_grad_norm": CLIP}], ids=["its clipping", "ours"])
     def test_an_overflow_in_float16_is_reported_and_holds_the_schedule(self, options):
@@ -132,7 +132,7 @@ class TestAccelerate:
         for run in runs:
             overflow_once(run.model, 2)
             assert run.train(batches()).skipped == [False, True, False, False]
-        assert_same(runs[0].model, runs[1].model, atol=1e-4)
+        assert_weights_close(runs[0].model, runs[1].model, atol=1e-4)
         assert runs[0].optimizer.optimizer.lr == pytest.approx(0.01 * 0.8**3)
 
     def test_a_step_that_unscales_by_itself_reports_its_own_skip(self):
@@ -149,7 +149,7 @@ class TestAccelerate:
         unbroken.train(batches()[4:])
         resumed = Accelerated(steepest.AdamW, seed=1, **EVERY_OPTION)
         resumed.accelerator.load_state(tmp_path)
-        assert_same(resumed.train(batches()[4:]).model, unbroken.model, atol=0)
+        assert_weights_close(resumed.train(batches()[4:]).model, unbroken.model, atol=0)
         assert_same_state(resumed.optimizer, unbroken.optimizer)
 
 
@@ -193,7 +193,7 @@ class TestLightning:
         for run, clip in zip(runs, (CLIP, CLIP, None), strict=True):
             if precision == "16-mixed":
                 overflow_once(run.model, 2)
-            assert_same(run.fit(precision=precision, gradient_clip_val=clip), runs[0], atol)
+            assert_weights_close(run.fit(precision=precision, gradient_clip_val=clip), runs[0], atol)
             assert run.optimizer.state[run.model[0].weight]["step"] == 4 - (precision == "16-mixed")
 
     def test_a_step_that_unscales_by_itself_matches_torch(self):
@@ -201,12 +201,12 @@ class TestLightning:
         for run, clip in ((ours, None), (theirs, CLIP)):
             overflow_once(run.model, 2)
             run.fit(precision="16-mixed", gradient_clip_val=clip)
-        assert_same(ours, theirs, atol=1e-4)
+        assert_weights_close(ours, theirs, atol=1e-4)
 
     def test_resumes(self, tmp_path):
         unbroken = Lit(steepest.AdamW, **EVERY_OPTION).fit(tmp_path)
         resumed = Lit(steepest.AdamW, seed=1, **EVERY_OPTION).fit(resume=tmp_path / "epoch=0.ckpt")
-        assert_same(resumed, unbroken, atol=0)
+        assert_weights_close(resumed, unbroken, atol=0)
         assert_same_state(resumed.optimizer, unbroken.optimizer)
 
     def test_the_wrapper_agrees_with_the_optimizer_also_after_a_resume(self, tmp_path):
@@ -239,7 +239,7 @@ class TestStableBaselines:
     def test_matches_torch(self, options):
         ours = agent(steepest.Adam, **options).learn(64)
         assert type(ours.policy.optimizer) is steepest.Adam
-        assert_same(ours.policy, agent(torch.optim.Adam).learn(64).policy, atol=1e-5)
+        assert_weights_close(ours.policy, agent(torch.optim.Adam).learn(64).policy, atol=1e-5)
 
     def test_resumes(self, tmp_path):
         unbroken = agent(steepest.Adam, ema_decay=0.5, state_dtype=torch.bfloat16).learn(32)
@@ -248,7 +248,7 @@ class TestStableBaselines:
         for run in (unbroken, resumed):
             run.set_random_seed(1)  # the checkpoint holds neither the generators nor the episode
             run.learn(32)
-        assert_same(resumed.policy, unbroken.policy, atol=0)
+        assert_weights_close(resumed.policy, unbroken.policy, atol=0)
         assert_same_state(resumed.policy.optimizer, unbroken.policy.optimizer)
 
 
@@ -268,4 +268,4 @@ def test_compiling_gives_the_eager_result(compiled):
         assert "llvm: 4 tensors" in optimizer.explain()
         return model
 
-    assert_same(train(compiled), train(None), atol=0 if compiled == "step" else 1e-6)
+    assert_weights_close(train(compiled), train(None), atol=0 if compiled == "step" else 1e-6)

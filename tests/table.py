@@ -1,0 +1,158 @@
+"""The table of optimizers. A row here gives an optimizer every shared test."""
+
+import math
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+import torch
+
+import steepest
+from tests.rules import papers
+
+
+class Row(NamedTuple):
+    flags: list[dict]
+    """Sets of arguments that together use every flag."""
+    paper: Callable | None = None
+    """Its reference. None: torch's class of the same name, which takes tensors of any shape."""
+    peer: str | None = None
+    """Another package's class with the same results."""
+    bad: Mapping[str, list] = MappingProxyType({})
+    """Values to refuse, for one that has a paper. Those of torch's twins follow from their fields."""
+    rate: float = 2e-3
+    """One at which a small transformer learns."""
+    elementwise: bool = True
+    sparse: bool = False
+    differentiable: bool = True
+    vectors: bool = True
+    """Whether the rule by itself takes tensors of fewer than two dimensions."""
+
+
+_DECAY = {"weight_decay": 0.1, "maximize": True}
+_MOMENTS = {"betas": (0.8, 0.9), "eps": 0.01}
+_DECOUPLED = {"weight_decay": 0.1, "decoupled_weight_decay": True}
+TABLE = {
+    "SGD": Row(
+        [{"momentum": 0.9}, {}, {"momentum": 0.8, "dampening": 0.3} | _DECAY, {"momentum": 0.9, "nesterov": True}],
+        rate=0.1,
+        sparse=True,
+    ),
+    "Adagrad": Row([{}, {"lr_decay": 0.1, "initial_accumulator_value": 0.5, "eps": 0.01} | _DECAY], sparse=True),
+    "Adadelta": Row([{}, {"rho": 0.6, "eps": 0.01} | _DECAY], rate=1.0),
+    "Adam": Row([{}, _MOMENTS | _DECAY | {"amsgrad": True}, _DECOUPLED]),
+    "AdamW": Row([{}, _MOMENTS | _DECAY | {"amsgrad": True}]),
+    "Adamax": Row([{}, _MOMENTS | _DECAY]),
+    "NAdam": Row([{}, _MOMENTS | _DECAY | {"momentum_decay": 0.5}, _DECOUPLED]),
+    "RAdam": Row([{}, _MOMENTS | _DECAY, _DECOUPLED], rate=0.1),
+    "RMSprop": Row([{}, {"alpha": 0.8, "eps": 0.01, "momentum": 0.7, "centered": True} | _DECAY]),
+    "Rprop": Row([{}, {"etas": (0.3, 1.6), "step_sizes": (0.01, 0.3), "maximize": True}]),
+    "ASGD": Row([{}, {"lambd": 0.1, "alpha": 0.6, "t0": 5} | _DECAY], rate=0.1),
+    "Lion": Row(
+        [{}, {"betas": (0.77, 0.9), "weight_decay": 0.1}],  # at 0.8, bfloat16 values can cancel to a tie
+        papers.lion,
+        peer="lion_pytorch.Lion",
+        bad={"betas": [(1.0, 0.9), (0.9,)]},
+    ),
+    "AdEMAMix": Row(
+        [{}, {"betas": (0.8, 0.9, 0.99), "alpha": 5.0, "beta3_warmup": 20, "alpha_warmup": 10, "eps": 0.01}],
+        papers.ademamix,
+        bad={
+            "betas": [(0.9, 0.99), (0.9, 0.99, 1.0)],
+            "alpha": [-1],
+            "beta3_warmup": [-1, math.nan],
+            "alpha_warmup": [-1],
+            "eps": [-1],
+        },
+    ),
+    "ScheduleFreeAdamW": Row(
+        [{}, _MOMENTS | {"weight_decay": 0.1, "warmup_steps": 4, "r": 0.5, "weight_lr_power": 1.0}],
+        papers.schedule_free,
+        peer="schedulefree.AdamWScheduleFree",
+        bad={"betas": [(0.0, 0.9), (0.9, 1.0)], "warmup_steps": [-1], "r": [-1], "weight_lr_power": [-1]},
+    ),
+    "LAMB": Row(
+        [{}, _MOMENTS | {"weight_decay": 0.1}],
+        papers.lamb,
+        bad={"betas": [(1.0, 0.9)], "eps": [-1]},
+        rate=0.02,
+        elementwise=False,
+    ),
+    "Adafactor": Row(
+        [{}, {"lr": 0.3, "beta2_decay": -0.5, "eps": (1e-9, 2.0), "d": 1.05} | _DECAY],
+        papers.adafactor,
+        peer="torch.optim.Adafactor",
+        bad={"beta2_decay": [0.5, math.nan], "eps": [(-1, 0), (0, -1), (0, None), 1e-3], "d": [0.5]},
+        rate=0.02,
+        elementwise=False,
+    ),
+    "Muon": Row(
+        [{}, {"momentum": 0.8, "nesterov": False, "ns_steps": 3, "adjust_lr_fn": "match_rms_adamw"}],
+        papers.muon,
+        bad={
+            "momentum": [-0.1, 1.0],
+            "ns_coefficients": [(1, 2), (1, 2, math.nan)],
+            "ns_steps": [-1, 2.5, 100],
+            "adjust_lr_fn": ["adamw"],
+            "eps": [-1],
+            "adamw_lr": [-1],
+            "adamw_betas": [(0.9, 1.0)],
+            "adamw_eps": [-1],
+        },
+        elementwise=False,
+        vectors=False,
+    ),
+    "SOAP": Row(
+        [{}, _MOMENTS | {"shampoo_beta": 0.7, "weight_decay": 0.1, "precondition_frequency": 2}],
+        papers.soap,
+        bad={
+            "betas": [(1.0, 0.9)],
+            "shampoo_beta": [1.0, math.nan],
+            "precondition_frequency": [0, 2.5],
+            "max_precond_dim": [0],
+        },
+        elementwise=False,
+        differentiable=False,
+    ),
+}
+
+
+class Case(NamedTuple):
+    """An optimizer with some of its arguments."""
+
+    name: str
+    arguments: dict
+
+    def __str__(self):
+        return "-".join([self.name, *(key for key in self.arguments if key != "lr")])
+
+    @property
+    def row(self):
+        return TABLE[self.name]
+
+    def ours(self, params, **options):
+        return getattr(steepest, self.name)(params, **self.arguments | options)
+
+    def torchs(self, params, **options):
+        return getattr(torch.optim, self.name)(params, **self.arguments | options)
+
+
+def _cases(with_paper, which):
+    """The rates are high, so that a wrong term shows."""
+    rows = [(name, row) for name, row in TABLE.items() if (row.paper is not None) == with_paper]
+    return [Case(name, {"lr": 0.1} | flags) for name, row in rows for flags in row.flags[which]]
+
+
+CASES = _cases(False, slice(None))
+"""Every optimizer that has an exact twin in torch, with every flag."""
+OPTIMIZERS = _cases(False, slice(1))
+"""Each of those once."""
+MODERN_CASES = _cases(True, slice(None))
+"""The other optimizers, with every flag."""
+MODERN = _cases(True, slice(-1, None))
+"""Each of those once."""
+EVERY = OPTIMIZERS + MODERN
+"""Every optimizer once."""
+ELEMENTWISE = [case for case in EVERY if case.row.elementwise]
+WHOLE = [name for name, row in TABLE.items() if not row.elementwise]
+"""The names of those that need whole tensors."""
