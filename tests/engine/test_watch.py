@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import steepest
 from steepest.backends.llvm import tensor_fields
 from steepest.engine import layout, plan, watch
+from steepest.engine.inputs import Tensors
 from steepest.engine.operands import Operands
 from tests.support import make_params, set_grads, train
 
@@ -54,7 +55,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_any_change_to_any_tensor_is_noticed_and_a_move_is_followed(scan, change, shape):
     def inputs(grad, param, moment):
-        return watch.Inputs([param], [grad], [param], [{"moment": moment}])
+        return Tensors([param], [grad], [param], [{"moment": moment}])
 
     tensors, watcher = [torch.ones(shape) for _ in range(3)], watch.Watch(scan, 1)
     watcher.learn({0: Operands("", tensors[1], tensors[0], {"moment": tensors[2]})}, inputs(*tensors))
@@ -72,10 +73,10 @@ def test_any_change_to_any_tensor_is_noticed_and_a_move_is_followed(scan, change
 def test_another_owner_another_key_or_another_mapping_is_noticed(scan):
     param, watcher = torch.ones(2), watch.Watch(scan, 1)
     state = {"moment": torch.ones(2)}
-    watcher.learn({0: Operands("", param, param, state)}, watch.Inputs([param], [param], [param], [state]))
+    watcher.learn({0: Operands("", param, param, state)}, Tensors([param], [param], [param], [state]))
     others = [([], []), ([param.clone()], [state]), ([param], [{}]), ([param], [state | {"x": 1}]), ([param], [None])]
     for owners, states in others:
-        assert watcher.changed(watch.Inputs([param], [param], owners, states)) == [0]
+        assert watcher.changed(Tensors([param], [param], owners, states)) == [0]
 
 
 def test_a_copy_on_write_clone_of_the_weights_keeps_its_values(backend):

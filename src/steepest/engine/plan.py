@@ -1,19 +1,19 @@
 """The step over all of an optimizer's parameters: one plan, which is patched as they and their settings change."""
 
-import abc
 import functools
 import itertools
 import warnings
-from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from steepest.backends import torch as torch_backend
-from steepest.engine import eager, fused, layout, norms, routing, stages, watch
+from steepest.engine import fused, layout, routing, stages, watch
+from steepest.engine.apart import Apart
 from steepest.engine.clipping import Clipping, Decision, GradStats
+from steepest.engine.inputs import Inputs
 from steepest.engine.operands import Operands, Route
 from steepest.engine.precedents import Precedents
 from steepest.engine.tracing import Settings
@@ -30,29 +30,6 @@ class Peers(Protocol):
 
     def total(self, norms: Sequence[torch.Tensor]) -> torch.Tensor:
         """The norm over all processes, from this one's for each bucket."""
-
-
-class Inputs(watch.Inputs, abc.ABC):
-    """The tensors of one step, from a caller that can also check them."""
-
-    @abc.abstractmethod
-    def checked(self, index: int) -> Operands:
-        """A parameter that has a gradient, with its state made complete. It raises if they do not fit."""
-
-    def seed(self, index: int) -> int:
-        """Of the parameter's rounding noise."""
-        return index
-
-    def without_state(self, indices: list[int]) -> list[int]:
-        """Those of these parameters that are plain tensors, and are still to get their first state."""
-        return []
-
-    def start(self, index: int) -> None:
-        """Make the first state of such a parameter, which is known to fit."""
-        raise NotImplementedError
-
-    def commit(self) -> None:
-        """Keep the state that has been made, and show it in `owners` and `states`."""
 
 
 class _Row(NamedTuple):
@@ -137,12 +114,11 @@ class Plan:
             changed = self._watch.changed(inputs)
         else:
             changed = [index for index, grad in enumerate(inputs.grads) if grad is not None]
-        apart = self._patch(changed, inputs) if changed else {}
+        unwatched = self._patch(changed, inputs) if changed else {}
         if (self._watch and self._watch.has_moved()) or self._launchers is None:
             self._launchers = self._link(inputs)
         launchers, clipping = self._launchers, self.clipping
-        if self._unlaunched:
-            apart = self._with_unlaunched(apart, inputs)
+        apart = self._apart(unwatched, inputs) if unwatched or self._unlaunched else None
         if "cuda" in self._devices and torch.cuda.is_current_stream_capturing():
             self._check_capture(apart)
 
@@ -160,7 +136,8 @@ class Plan:
                 stats = GradStats(norm, loss_scale, found_inf)
                 launchers.share(stats, clipping.loss_scaled)
                 self._last = clipping, launchers or stats
-                self._step_apart(apart, stats)
+                if apart:
+                    apart.step(stats)
         launchers.run()
 
     def route(self, index: int) -> Route | None:
@@ -288,11 +265,13 @@ class Plan:
             self._warn(inputs.checked(min(rows)).name, _SHARES_MEMORY)
         return rows
 
-    def _with_unlaunched(self, apart: dict[int, Operands], inputs: Inputs) -> dict[int, Operands]:
+    def _apart(self, unwatched: dict[int, Operands], inputs: Inputs) -> Apart:
         with torch.no_grad():
             more = {index: inputs.checked(index) for index in self._unlaunched if inputs.grads[index] is not None}
         inputs.commit()
-        return dict(sorted((apart | more).items()))
+        params = unwatched | more
+        backends = {i: "torch" if i in self._overlapping else self._rows[i].route.backend for i in params}
+        return Apart(params, backends, self.settings)
 
     def _warn(self, name: str, route: Route) -> None:
         if not route.expected and route.reason not in self.warned:
@@ -306,37 +285,17 @@ class Plan:
                 "take one ordinary step, with the same tensors and settings, before the capture"
             )
 
-    def _check_capture(self, apart: Mapping[int, Operands]) -> None:
+    def _check_capture(self, apart: Apart | None) -> None:
         if "cpu" in self._devices:
             raise RuntimeError("a CUDA graph cannot replay the step of parameters on the CPU: move them to the GPU")
-        if self._staged(apart):
+        if apart and apart.staged:
             name = type(self.settings[0].pipeline.rule).__name__
             raise RuntimeError(f"the step of {name} makes new tables each time, and cannot be captured in a CUDA graph")
 
-    def _backend_of(self, index: int) -> str:
-        return "torch" if index in self._overlapping else self._rows[index].route.backend
-
-    def _staged(self, apart: Mapping[int, Operands]) -> dict[int, Operands]:
-        return {i: each for i, each in apart.items() if stages.is_staged(self.settings[each.group].pipeline, each)}
-
-    def _step_apart(self, apart: Mapping[int, Operands], stats: GradStats) -> None:
-        staged = self._staged(apart)
-        for index, operands in apart.items():
-            if index not in staged:
-                eager.step_(self.settings[operands.group], operands, stats)
-        for batch in stages.batches(staged):
-            settings = self.settings[staged[batch[0]].group]
-            stages.step_(settings, [staged[index] for index in batch], list(map(self._backend_of, batch)), stats)
-
-    def _norm(self, launchers: fused.Launchers, apart: Mapping[int, Operands]) -> torch.Tensor:
+    def _norm(self, launchers: fused.Launchers, apart: Apart | None) -> torch.Tensor:
         """Over all launchers, the other rows and the peers."""
         parts: list[list[torch.Tensor]] = [[] for _ in range(self._peers.buckets if self._peers else 1)]
-        for bucket, norm in launchers.norms():
-            parts[bucket].append(norm)
-        unread = defaultdict(list)
-        for index, operands in apart.items():
-            unread[operands.bucket, self._backend_of(index)].append(operands.grad)
-        for (bucket, backend), grads in unread.items():
-            parts[bucket] += grads if backend == "torch" else [norms.norm(grads, backend)]
+        for bucket, part in (*launchers.norms(), *(apart.norm_parts() if apart else ())):
+            parts[bucket].append(part)
         by_bucket = list(map(torch_backend.norm, parts))
         return self._peers.total(by_bucket) if self._peers else by_bucket[0]

@@ -10,6 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from steepest.engine import watch
+from steepest.engine.inputs import Tensors
 from steepest.engine.operands import Operands
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class Precedents(Generic[T]):
         self._known: dict[Hashable, _Precedent] = {}
 
     def guess(
-        self, kinds: Mapping[int, Hashable], inputs: watch.Inputs, check: Callable[[int], tuple[Operands, T | None]]
+        self, kinds: Mapping[int, Hashable], inputs: Tensors, check: Callable[[int], tuple[Operands, T | None]]
     ) -> tuple[dict[int, T], dict[int, np.ndarray]]:
         """For these rows, the likely outcomes and the records that a watch must confirm them by.
 

@@ -36,16 +36,16 @@ def is_staged(pipeline: Pipeline, operands: Operands) -> bool:
     return isinstance(rule, StagedRule) and rule._is_staged(_shape(operands))
 
 
-def batches(batch: Mapping[int, Operands]) -> list[list[int]]:
-    """The keys of `batch`, in runs of one group, dtype and device. Within a run, equal shapes are neighbours."""
+def batches(params: Mapping[int, Operands]) -> list[list[int]]:
+    """The keys of `params`, in runs of one group, dtype and device. Within a run, equal shapes are neighbours."""
     alike = defaultdict(list)
-    for key in sorted(batch, key=lambda key: _shape(batch[key])):
-        alike[batch[key].group, batch[key].param.dtype, batch[key].param.device].append(key)
+    for key in sorted(params, key=lambda key: _shape(params[key])):
+        alike[params[key].group, params[key].param.dtype, params[key].param.device].append(key)
     runs: list[list[int]] = []
     for (_, _, device), keys in alike.items():
         free = -1
         for key in keys:
-            size = math.prod(_shape(batch[key]))
+            size = math.prod(_shape(params[key]))
             if size > free:
                 runs.append([])
                 free = _BATCH.get(device.type, _LARGEST_BATCH)

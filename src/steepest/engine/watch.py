@@ -5,10 +5,9 @@ tensor of the same type, dtype, device, shape and strides only changes an addres
 """
 
 import functools
-import itertools
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,30 +17,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 from steepest.backends.records import Job, Row, Status, Tensor
 from steepest.backends.table import EMPTY, address_of
 from steepest.engine import layout
+from steepest.engine.inputs import Tensors
 from steepest.engine.operands import Operands
 
 _LEARNING, _CHANGED_COUNT, _MOVED = int(Job.LEARNING), int(Job.CHANGED_COUNT), int(Job.MOVED)
 _USUAL_TENSORS, _USUAL_NDIM = 5, 2  # the records grow if a row has more
 _keys: dict[int, str] = {}  # of all states, by their ids, which the records hold
-
-
-class Inputs:
-    """The tensors of one step as the caller holds them, and those that a watch has accepted."""
-
-    def __init__(self, params: list[Any], grads: list[Any], owners: list[Any], states: list[Any]) -> None:
-        self.params, self.grads = params, grads  # by row. A gradient may be None
-        self.owners, self.states = owners, states  # each state after its parameter, in any order
-        self.accepted_params: list[torch.Tensor] = []
-        self.accepted_state: list[torch.Tensor] = []  # alive until the step ends, whatever another thread does
-
-    def state_indices(self, rows: Iterable[int]) -> list[int]:
-        if self.owners is self.params:
-            return list(rows)
-        indices = dict(zip(map(id, self.owners), itertools.count()))
-        return [indices[id(self.params[row])] for row in rows]
-
-    def lists(self) -> tuple[list[Any], ...]:
-        return self.params, self.grads, self.owners, self.states, self.accepted_state, self.accepted_params
 
 
 class Watch:
@@ -94,7 +75,7 @@ class Watch:
         self._job[_MOVED] = 0
         return True
 
-    def changed(self, inputs: Inputs) -> list[int]:
+    def changed(self, inputs: Tensors) -> list[int]:
         """The rows that have a gradient and are not as recorded. The others get their addresses as they are now."""
         if self._native is None:
             return self._scan(inputs, Status.WATCHED)
@@ -113,7 +94,7 @@ class Watch:
             self.addresses[row, 0], self.extents[row, 0] = span
             self._job[_MOVED] = 1
 
-    def learn(self, checked: Mapping[int, Operands], inputs: Inputs) -> None:
+    def learn(self, checked: Mapping[int, Operands], inputs: Tensors) -> None:
         """Record these rows, whose tensors are plain, and give them their addresses. Their state is in `inputs`."""
         heads, tensors = [], []
         for (row, operands), index in zip(checked.items(), inputs.state_indices(checked), strict=True):
@@ -135,7 +116,7 @@ class Watch:
         if not self.grad_addresses[rows].all():
             raise RuntimeError("a parameter or its state was changed during the step, which has written nothing")
 
-    def confirm(self, records: Mapping[int, np.ndarray], inputs: Inputs) -> list[int]:
+    def confirm(self, records: Mapping[int, np.ndarray], inputs: Tensors) -> list[int]:
         """Give rows the records of other tensors. Returns those whose parameter and gradient match, state aside."""
         self._reserve(*map(max, zip(*{record.shape for record in records.values()}, strict=True)))
         grads: list[Any] = [None] * len(inputs.grads)
@@ -143,24 +124,24 @@ class Watch:
             self._tensors[row, : len(record), : record.shape[1]], grads[row] = record, inputs.grads[row]
         self._rows[list(records)] = [(Status.WATCHED, row, 0, 2) for row in records]
         accepted = self.grad_addresses.copy()  # this scan sees no gradient in the other rows
-        others = set(self.changed(Inputs(inputs.params, grads, inputs.params, [{}] * len(grads))))
+        others = set(self.changed(Tensors(inputs.params, grads, inputs.params, [{}] * len(grads))))
         self.grad_addresses[:] = accepted
         if others:
             self.forget(list(others))
         return [row for row in records if row not in others]
 
-    def expect_state(self, records: Mapping[int, np.ndarray], inputs: Inputs) -> None:
+    def expect_state(self, records: Mapping[int, np.ndarray], inputs: Tensors) -> None:
         """Let confirmed rows, whose state is now in `inputs`, be compared with the whole of their records."""
         pairs = zip(inputs.state_indices(records), map(len, records.values()), strict=True)
         self._rows[list(records)] = [(Status.WATCHED, index, count - 2, count) for index, count in pairs]
 
-    def _scan(self, inputs: Inputs, status: Status) -> list[int]:
+    def _scan(self, inputs: Tensors, status: Status) -> list[int]:
         if status is Status.WATCHED:
             self.grad_addresses[:] = 0
         active = [row for row, grad in enumerate(inputs.grads) if grad is not None]
         return [row for row in active if self._rows[row, Row.STATUS] != status or not self._accept(row, inputs)]
 
-    def _accept(self, row: int, inputs: Inputs) -> bool:
+    def _accept(self, row: int, inputs: Tensors) -> bool:
         status, index, length, count = self._rows[row].tolist()
         param, records = inputs.params[row], self._tensors[row, :count]
         if index >= len(inputs.owners) or inputs.owners[index] is not param:
@@ -194,7 +175,7 @@ def _id(key: str) -> int:
 
 def _watching(operands: Operands, native: Callable[..., None]) -> Watch:
     watch, params = Watch(native, 1), [operands.param]
-    watch.learn({0: operands}, Inputs(params, [operands.grad], params, [operands.state]))
+    watch.learn({0: operands}, Tensors(params, [operands.grad], params, [operands.state]))
     return watch
 
 
@@ -242,7 +223,7 @@ def _trial(native: Callable[..., None]) -> None:
         others = [param.int(), param.mT, param[..., :1], param.flatten(), param.to("meta"), torch._neg_view(param)]
         others += [freed, torch._lazy_clone(param.clone())]
         grads = [*others, base[3:7].view(shape)]
-        noticed = [bool(watch.changed(Inputs([param], [grad], [param], [operands.state]))) for grad in grads]
+        noticed = [bool(watch.changed(Tensors([param], [grad], [param], [operands.state]))) for grad in grads]
         addresses = [watch.grad_addresses[0], *watch.addresses[0, :2]]
         if noticed != [True] * len(others) + [False] or addresses != [t.data_ptr() for t in (grads[-1], param, count)]:
             raise LookupError("the compiled check failed its trial with this version of torch")

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from steepest.engine import plan
+from steepest.engine.inputs import Inputs
 from steepest.engine.operands import Operands
 from steepest.engine.pipeline import Pipeline
 from steepest.engine.tracing import Settings
@@ -23,7 +24,7 @@ class _Plans(threading.local):
 _plans = _Plans()
 
 
-class _Inputs(plan.Inputs):
+class _Inputs(Inputs):
     def __init__(self, leaves: Sequence[Leaf], pipeline: Pipeline) -> None:
         params = [leaf.param for leaf in leaves]
         super().__init__(params, [leaf.grad for leaf in leaves], params, [leaf.state for leaf in leaves])

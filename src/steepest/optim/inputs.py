@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from steepest.engine import layout, plan, routing
+from steepest.engine import layout, routing
+from steepest.engine.inputs import Inputs
 from steepest.engine.operands import Operands
 from steepest.engine.tracing import Settings
 from steepest.optim import sharded_state, shards
@@ -50,7 +51,7 @@ class StaleMembers(Exception):
     """A parameter has become a `DTensor` in place, or has stopped being one. Nothing has been stepped."""
 
 
-class Inputs(plan.Inputs):
+class GroupInputs(Inputs):
     """Each gradient is read once, because another thread may replace it."""
 
     def __init__(

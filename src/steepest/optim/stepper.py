@@ -14,7 +14,7 @@ from steepest.engine.operands import Route
 from steepest.engine.plan import Plan
 from steepest.graph import Value
 from steepest.optim.group_reader import GroupReader
-from steepest.optim.inputs import Inputs, Members, StaleMembers
+from steepest.optim.inputs import GroupInputs, Members, StaleMembers
 from steepest.optim.options import Group
 from steepest.rules import Rule
 
@@ -62,7 +62,7 @@ class Stepper:
         """The caller holds the lock."""
         try:
             self._reader.read(groups, loss_scale is not None or found_inf is not None)
-            inputs = Inputs(self._current_members(groups), groups, states, self.plan.settings)
+            inputs = GroupInputs(self._current_members(groups), groups, states, self.plan.settings)
             self.plan.step(inputs, 1.0 if loss_scale is None else loss_scale, 0.0 if found_inf is None else found_inf)
         except StaleMembers:
             self._reset()
