@@ -3,6 +3,7 @@
 import functools
 import io
 import math
+import warnings
 from unittest import mock
 
 import pytest
@@ -404,3 +405,22 @@ def test_what_cannot_be_sharded_is_refused():
     partial.grad = param.grad
     with pytest.raises(ValueError, match="partial sum"):
         steepest.SGD([partial]).step()
+
+
+@on_ranks(2)
+def test_parameters_that_share_memory_on_one_rank_are_stepped_under_a_norm_group():
+    first = torch.zeros(2)
+    second = first.detach() if dist.get_rank() else torch.zeros(2)
+    first.grad, second.grad = torch.ones(2), torch.ones(2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        steepest.SGD([first, second], lr=1, max_grad_norm=100, norm_group=dist.group.WORLD).step()
+    assert first.tolist() == [-1 - dist.get_rank()] * 2
+
+
+@on_ranks(2)
+def test_a_partial_parameter_is_refused_with_a_partial_gradient_too():
+    param, grad = (DTensor.from_local(torch.ones(2), line(), [Partial()]) for _ in range(2))
+    param.grad = grad
+    with pytest.raises(ValueError, match="partial sum"):
+        steepest.SGD([param]).step()

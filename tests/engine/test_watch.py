@@ -142,3 +142,13 @@ def test_overlaps_finds_just_the_rows_whose_spans_meet(spans):
     pairs = itertools.permutations(enumerate(spans), 2)
     expected = {i for (i, (a, n)), (_, (b, m)) in pairs if a and b and a < b + m and b < a + n}
     assert {row for pair in layout.overlaps(addresses, extents) for row in pair} == expected
+
+
+def test_a_new_parameter_inherits_no_address_from_the_one_whose_row_it_takes(kernel):
+    large, small, other = (torch.zeros(size, device=kernel.device) for size in (4096, 3, 3))
+    optimizer = steepest.Adam([large, other], state_dtype=torch.int8, backend=kernel.name)
+    train(optimizer, [0])
+    small.data = optimizer.state.pop(large)["exp_avg_sq_scales"][:3]  # as the allocator may have it
+    optimizer.param_groups[0]["params"][0] = small
+    train(optimizer, [1])
+    assert "not fused" not in optimizer.explain()

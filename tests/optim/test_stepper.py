@@ -219,3 +219,20 @@ def test_loading_twice_needs_no_more_memory_than_loading_once():
             optimizer.load_state_dict(saved.state_dict())
 
     assert peak_bytes(run) < 4.1 * 400_000  # two moments, and the two that replace them
+
+
+@pytest.mark.parametrize("name", ["AdamW", "LAMB"])
+def test_unfused_and_staged_parameters_are_not_checked_again_either(backend, name):
+    optimizer = Case(name, {}).ours(make_params(backend.device), backend=backend.name)
+    train(optimizer, [0])
+    with forbidden([(routing, "route")]):
+        train(optimizer, [1])
+    assert [state["step"] for state in optimizer.state.values()] == [2, 2]
+
+
+def test_differentiable_in_one_group_applies_to_all_from_the_next_step_on():
+    optimizer = ADAMW.ours(two_groups([param.detach() for param in make_params(shapes=SHAPES)]))
+    train(optimizer, [0])
+    optimizer.param_groups[1]["differentiable"] = True
+    train(optimizer, [1])
+    assert "llvm" not in optimizer.explain()

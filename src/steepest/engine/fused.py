@@ -33,7 +33,7 @@ class Row(NamedTuple):
 
 class _Part(NamedTuple):
     launcher: Launcher
-    indices: np.ndarray  # of its rows among all
+    indices: np.ndarray | slice  # of its rows among all
     bucket: int
 
 
@@ -59,14 +59,16 @@ class Launchers:
             by_launcher[backend, device, bucket][program][index] = size, 0, starts[group], seed
         self._parts: list[_Part] = []
         for (backend, device, bucket), by_program in by_launcher.items():
-            indices = [np.fromiter(heads, np.intp, len(heads)) for heads in by_program.values()]
             batches = [
-                Batch.of(program, list(heads.values()), addresses.take(own, 0))
-                for (program, heads), own in zip(by_program.items(), indices, strict=True)
+                Batch.of(program, list(heads.values()), addresses.take(list(heads), 0))
+                for program, heads in by_program.items()
             ]
             shared = torch.zeros(len(GradStats._fields), dtype=torch.float64, device=device)
             launcher = _launcher_class(backend)(batches, starts[-1], shared)
-            self._parts.append(_Part(launcher, np.concatenate(indices), bucket))
+            order = [index for heads in by_program.values() for index in heads]
+            is_run = order == list(range(len(order)))  # a slice is quicker to take on every step
+            self._parts.append(_Part(launcher, slice(len(order)) if is_run else np.array(order), bucket))
+        self.count = len(self._parts)
 
     @staticmethod
     def ready(steps: Sequence[tuple[Operands, Row]], numbers: Sequence[Value]) -> "Launchers":
@@ -81,9 +83,6 @@ class Launchers:
         launchers.set_grads(addresses[:, 0])
         return launchers
 
-    def __len__(self) -> int:
-        return len(self._parts)
-
     def set_numbers(self, numbers: Sequence[Value]) -> None:
         for part in self._parts:
             part.launcher.set_numbers(numbers)
@@ -91,7 +90,7 @@ class Launchers:
     def set_grads(self, addresses: np.ndarray) -> None:
         """The address of the gradient at each index, or 0 to leave that row out."""
         for launcher, indices, _ in self._parts:
-            addresses.take(indices, None, launcher.grads, "clip")  # "raise" would go through a buffer
+            launcher.grads[:] = addresses[indices]
 
     def measure(self) -> None:
         """Give each launcher the norm of its own gradients."""

@@ -36,6 +36,10 @@ class Inputs(Tensors, abc.ABC):
     def checked(self, index: int) -> Operands:
         """A parameter that has a gradient, with its state made complete. It raises if they do not fit."""
 
+    @abc.abstractmethod
+    def name(self, index: int) -> str:
+        """Of the parameter, for messages."""
+
     def seed(self, index: int) -> int:
         """Of the parameter's rounding noise."""
         return index
@@ -44,8 +48,8 @@ class Inputs(Tensors, abc.ABC):
         """Those of these parameters that are plain tensors, and are still to get their first state."""
         return []
 
-    def start(self, index: int) -> None:
-        """Make the first state of such a parameter, which is known to fit."""
+    def start(self, indices: Iterable[int]) -> None:
+        """Make the first state of such parameters, which are known to fit."""
         raise NotImplementedError
 
     def commit(self) -> None:

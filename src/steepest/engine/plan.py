@@ -35,9 +35,10 @@ class Peers(Protocol):
 class _Row(NamedTuple):
     route: Route
     launch: fused.Row | None  # None: it is stepped by tensor operations, or in stages
+    keys: tuple[str, ...] | None  # of its state. None: it cannot be watched, and is checked on every step
 
     def moved_to(self, group: int, seed: int) -> "_Row":
-        return self if self.launch is None else _Row(self.route, fused.Row(*self.launch[:-2], group, seed))
+        return self if self.launch is None else _Row(self.route, fused.Row(*self.launch[:-2], group, seed), self.keys)
 
 
 _precedents = Precedents[_Row]()
@@ -53,7 +54,7 @@ class Plan:
     """Has a row for each parameter that has had a gradient. It keeps no tensor alive.
 
     A row is checked in full when it is first used, and again when the watch finds that it has changed.
-    The rows of the torch back end are checked on every step, which costs little beside their operations.
+    Those that it cannot watch, such as tensor subclasses and sparse gradients, are checked on every step.
 
     Args:
         warned: The reasons for a slow step that the user has been told.
@@ -77,8 +78,8 @@ class Plan:
         self._watch: watch.Watch | None = None
         self._launchers: fused.Launchers | None = None  # None: they must be built anew
         self._overlapping: set[int] = set()
-        self._unlaunched: list[int] = []  # the watched rows that no launcher has
-        self._devices: set[str] = set()
+        self._unlaunched: dict[int, tuple[str, ...]] = {}  # the keys of the watched rows that no launcher has
+        self._on_cuda = False
 
     def arrange(self, group_sizes: Sequence[int], peers: Peers | None = None) -> None:
         """Take the number of parameters in each group. A row stays if its index is still in the same group."""
@@ -91,6 +92,9 @@ class Plan:
 
     def configure(self, settings: Sequence[Settings], structures: list[Hashable]) -> None:
         """Take the groups' settings. Their rows stay unless what the caller counts as their structure has changed."""
+        differentiable = any(group.differentiable for group in settings)
+        if differentiable != self._differentiable:  # one group's applies to all
+            self._forget(list(self._rows))
         if structures != self._structures:
             pairs = itertools.zip_longest(structures, self._structures)
             renewed = {group for group, (new, old) in enumerate(pairs) if new != old}
@@ -99,7 +103,7 @@ class Plan:
             self._structures, self._launchers = structures, None
         self.settings = settings
         self.clipping = settings[0].clipping if settings else Clipping()
-        self._differentiable = any(group.differentiable for group in settings)
+        self._differentiable = differentiable
         self.renew_numbers()
 
     def renew_numbers(self) -> None:
@@ -119,8 +123,8 @@ class Plan:
             self._launchers = self._link(inputs)
         launchers, clipping = self._launchers, self.clipping
         apart = self._apart(unwatched, inputs) if unwatched or self._unlaunched else None
-        if "cuda" in self._devices and torch.cuda.is_current_stream_capturing():
-            self._check_capture(apart)
+        if self._on_cuda and torch.cuda.is_current_stream_capturing():
+            self._check_capture(apart, inputs)
 
         torch.clear_autocast_cache()  # its casts of the weights would outlive the step
         torch.autograd.graph.increment_version(inputs.accepted_params)
@@ -129,13 +133,13 @@ class Plan:
         if clipping.needs_norm:
             launchers.measure()
         self._last = clipping, launchers
-        has_whole_norm = len(launchers) == 1 and not apart and not self._peers
+        has_whole_norm = launchers.count == 1 and not apart and not self._peers
         if not has_whole_norm or clipping.loss_scaled:
             with torch.set_grad_enabled(self._differentiable):
                 norm = self._norm(launchers, apart) if clipping.needs_norm and not has_whole_norm else 0.0
                 stats = GradStats(norm, loss_scale, found_inf)
                 launchers.share(stats, clipping.loss_scaled)
-                self._last = clipping, launchers or stats
+                self._last = clipping, launchers if launchers.count else stats
                 if apart:
                     apart.step(stats)
         launchers.run()
@@ -167,19 +171,19 @@ class Plan:
                 self._watch.forget(indices)
 
     def _patch(self, indices: list[int], inputs: Inputs) -> dict[int, Operands]:
-        """Check these rows, and only then keep anything. Returns those of the torch back end."""
+        """Check these rows, and only then keep anything. Returns those that cannot be watched."""
         with torch.set_grad_enabled(self._differentiable):
             rows, records = self._from_precedents(indices, inputs)
             checked = {index: inputs.checked(index) for index in indices if index not in rows}
             rows |= {index: self._row(operands) for index, operands in checked.items()}
-            for index in records:
-                inputs.start(index)
-        watched = {index: operands for index, operands in checked.items() if rows[index].route.backend != "torch"}
+            if records:
+                inputs.start(records)
+        watched = {index: operands for index, operands in checked.items() if rows[index].keys}
         unwatched = {index: operands for index, operands in checked.items() if index not in watched}
-        self._devices |= {device.type for device in {inputs.params[index].device for index in indices}}
+        self._on_cuda |= any(inputs.params[index].is_cuda for index in indices)
         if watched or records or not rows.keys() <= self._rows.keys() or inputs.without_state(indices):
             self._refuse_capture()
-        for index, operands in unwatched.items():
+        for index, operands in checked.items():
             self._warn(operands.name, rows[index].route)
 
         inputs.commit()
@@ -229,11 +233,13 @@ class Plan:
             route = routing.DIFFERENTIABLE
         else:
             route = routing.route(operands, self._backend, settings.pipeline.table)
+        is_fused = route.backend != "torch"
+        keys = tuple(operands.state) if is_fused or (not self._differentiable and watch.can_watch(operands)) else None
         if stages.is_staged(settings.pipeline, operands):
-            return _Row(route, None)
+            return _Row(route, None, keys)
         # Traced for the torch back end too, so that a faulty rule fails alike everywhere, and before any write.
         program = settings.program(operands)
-        return _Row(route, None if route.backend == "torch" else fused.Row.of(operands, route.backend, program))
+        return _Row(route, fused.Row.of(operands, route.backend, program) if is_fused else None, keys)
 
     def _link(self, inputs: Inputs) -> fused.Launchers:
         """Launchers for the rows at the addresses where they are now."""
@@ -241,35 +247,41 @@ class Plan:
             return _NO_LAUNCHERS
         self._refuse_capture()
         self._overlapping = self._find_overlaps(self._watch, inputs)
-        watched = {index: row.launch for index, row in self._rows.items() if row.route.backend != "torch"}
-        launched = {index: row for index, row in watched.items() if row and index not in self._overlapping}
-        self._unlaunched = [index for index in watched if index not in launched]
+        launched = {i: row.launch for i, row in sorted(self._rows.items()) if row.launch and i not in self._overlapping}
+        self._unlaunched = {i: row.keys for i, row in self._rows.items() if row.keys and i not in launched}
         launchers = fused.Launchers(launched.items(), self._watch.addresses, self._starts)
         launchers.set_numbers(self._numbers)
         return launchers
 
     def _find_overlaps(self, watch: watch.Watch, inputs: Inputs) -> set[int]:
-        """The rows that share memory. They are stepped one after the other, as in torch, and never by two threads."""
+        """The rows for kernels that share memory. They go in turn, as in torch, and never on two threads."""
         if not layout.overlaps(watch.addresses, watch.extents):
             return set()
         # A row without a gradient may have left its memory to another. It then counts as moved when it returns.
         watch.addresses[[grad is None for grad in inputs.grads]] = 0
+        unfused = {index for index, row in self._rows.items() if row.route.backend == "torch"}
+        addresses = watch.addresses.copy()
+        addresses[list(unfused), 1:] = 0  # views with gaps may lie between each other's elements
         rows: set[int] = set()
-        for first, second in layout.overlaps(watch.addresses, watch.extents):
+        for first, second in layout.overlaps(addresses, watch.extents):
             if first == second:
-                raise ValueError(
-                    f"{inputs.checked(first).name} and its slots must each have their own memory: clone them"
-                )
-            rows |= {index for index in (first, second) if self._rows[index].route.backend != "torch"}
+                raise ValueError(f"{inputs.name(first)} and its slots must each have their own memory: clone them")
+            rows |= {first, second} - unfused
         if rows:
-            self._warn(inputs.checked(min(rows)).name, _SHARES_MEMORY)
+            self._warn(inputs.name(min(rows)), _SHARES_MEMORY)
         return rows
 
     def _apart(self, unwatched: dict[int, Operands], inputs: Inputs) -> Apart:
-        with torch.no_grad():
-            more = {index: inputs.checked(index) for index in self._unlaunched if inputs.grads[index] is not None}
-        inputs.commit()
-        params = unwatched | more
+        params, active = dict(unwatched), [index for index in self._unlaunched if inputs.grads[index] is not None]
+        if self._peers:  # only the caller knows the shards and buckets
+            with torch.no_grad():
+                params |= {index: inputs.checked(index) for index in active}
+            inputs.commit()
+        else:
+            for index, state_index in zip(active, inputs.state_indices(active), strict=True):
+                state = {key: inputs.states[state_index][key] for key in self._unlaunched[index]}
+                tensors = inputs.params[index], inputs.grads[index], state
+                params[index] = Operands("", *tensors, self._groups[index], inputs.seed(index))
         backends = {i: "torch" if i in self._overlapping else self._rows[i].route.backend for i in params}
         return Apart(params, backends, self.settings)
 
@@ -279,14 +291,14 @@ class Plan:
             warnings.warn(f"steepest steps {name} with slow, unfused operations, because {route.reason}", stacklevel=2)
 
     def _refuse_capture(self) -> None:
-        if "cuda" in self._devices and torch.cuda.is_current_stream_capturing():
+        if self._on_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "this step would make state or tables, and a CUDA graph would make them anew on every replay: "
                 "take one ordinary step, with the same tensors and settings, before the capture"
             )
 
-    def _check_capture(self, apart: Apart | None) -> None:
-        if "cpu" in self._devices:
+    def _check_capture(self, apart: Apart | None, inputs: Inputs) -> None:
+        if any(grad is not None and grad.is_cpu for grad in inputs.grads):
             raise RuntimeError("a CUDA graph cannot replay the step of parameters on the CPU: move them to the GPU")
         if apart and apart.staged:
             name = type(self.settings[0].pipeline.rule).__name__

@@ -1,6 +1,7 @@
 """A parameter's state: how it is checked, first made, and brought into the form that a step needs."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -108,7 +109,8 @@ class FirstState:
 
     def __init__(self, like: torch.Tensor, pipeline: Pipeline, whole: torch.Size) -> None:
         self._pipeline, self._device, self._wide = pipeline, like.device, _at_least_float32(like)
-        self._count_dtype, self._is_compensated = widest_float(like.device), _is_compensated(like, pipeline)
+        self._count = _scalar(UNSTARTED if pipeline.clipping.may_skip else 0, like, copy=False)
+        self._is_compensated = _is_compensated(like, pipeline)
         table, declared = pipeline.table, pipeline.rule.slots()
         dtypes = {slot: dtype_of(slot, like, pipeline.state_dtype, whole) for slot in table.slots}
         self._makers = {
@@ -128,15 +130,19 @@ class FirstState:
             else self._completed(param, entries, whole)
         )
 
+    def fresh(self, params: Sequence[torch.Tensor]) -> list[Tensors]:
+        """All the entries of each of these whole parameters."""
+        work = map(self._completed, params, itertools.repeat({}), [param.shape for param in params])
+        return team.fork_safe(list, work) if self._device.type == "cpu" else list(work)
+
     def _completed(self, param: torch.Tensor, entries: Tensors, whole: torch.Size) -> Tensors:
         table, made = self._pipeline.table, {}
         if STEP not in entries:
-            count = UNSTARTED if self._pipeline.clipping.may_skip else 0
-            made[STEP] = torch.scalar_tensor(count, dtype=self._count_dtype, device=self._device)
+            made[STEP] = self._count.clone()
         for slot, make in self._makers.items():
             if not (entries and table.found(slot, entries)):
                 made.update(make(param))
-        for key, shape in self._pipeline.shapes(whole).items():
+        for key, shape in self._pipeline.shapes(whole).items() if table.shaped else ():
             if key not in entries:
                 made[key] = param.new_zeros(shape, dtype=self._wide)
         if table.averaged and EMA not in entries:

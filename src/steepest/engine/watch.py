@@ -4,6 +4,7 @@ A watch remembers what each tensor was like, and not which object it was. So it 
 tensor of the same type, dtype, device, shape and strides only changes an address.
 """
 
+import array
 import functools
 import sys
 import warnings
@@ -21,6 +22,7 @@ from steepest.engine.inputs import Tensors
 from steepest.engine.operands import Operands
 
 _LEARNING, _CHANGED_COUNT, _MOVED = int(Job.LEARNING), int(Job.CHANGED_COUNT), int(Job.MOVED)
+_WATCHED, _STATE_INDEX = int(Status.WATCHED), int(Row.STATE_INDEX)  # NumPy is slow to take an enum
 _USUAL_TENSORS, _USUAL_NDIM = 5, 2  # the records grow if a row has more
 _keys: dict[int, str] = {}  # of all states, by their ids, which the records hold
 
@@ -30,8 +32,8 @@ class Watch:
 
     def __init__(self, native: Callable[..., None] | None, rows: int) -> None:
         self._native = native
-        self._job = np.zeros(len(Job), np.int64)
-        self._job_address = address_of(self._job)
+        self._job = array.array("q", bytes(8 * len(Job)))
+        self._job_address = self._job.buffer_info()[0]
         self._descriptions: dict[object, int] = {}  # in Python, the number that stands for each in a record
         self._set_rows(np.zeros((rows, len(Row)), np.int64))
         self._set_tensors(np.zeros((rows, _USUAL_TENSORS, Tensor.DIMS + 2 * _USUAL_NDIM), np.int64))
@@ -42,12 +44,13 @@ class Watch:
             np.zeros(len(rows), np.int64),
             np.zeros(len(rows), np.int64),
         )
-        for word, array in ((Job.ROWS, rows), (Job.GRADS, self.grad_addresses), (Job.CHANGED, self._changed)):
-            self._job[word] = address_of(array)
+        for word, words in ((Job.ROWS, rows), (Job.GRADS, self.grad_addresses), (Job.CHANGED, self._changed)):
+            self._job[word] = address_of(words)
 
     def _set_tensors(self, tensors: np.ndarray) -> None:
         self._tensors = tensors
-        self._job[Job.TENSORS : Job.WORDS_IN_TENSOR + 1] = address_of(tensors), *tensors.shape[1:]
+        self._job[Job.TENSORS] = address_of(tensors)
+        _, self._job[Job.TENSORS_IN_ROW], self._job[Job.WORDS_IN_TENSOR] = tensors.shape
 
     def resize(self, rows: int) -> None:
         if rows != len(self._rows):
@@ -88,7 +91,7 @@ class Watch:
 
     def note_unwatched(self, row: int, param: torch.Tensor) -> None:
         """For a row that is checked anew on every step. Its parameter may still overlap another."""
-        span = (param.data_ptr(), layout.extent(param)) if layout.is_plain(param) and param.numel() else (0, 0)
+        span = (param.data_ptr(), layout.extent(param)) if _is_addressable(param) and param.numel() else (0, 0)
         if self._rows[row, Row.STATUS] or span != (self.addresses[row, 0], self.extents[row, 0]):
             self.forget([row])
             self.addresses[row, 0], self.extents[row, 0] = span
@@ -120,9 +123,12 @@ class Watch:
         """Give rows the records of other tensors. Returns those whose parameter and gradient match, state aside."""
         self._reserve(*map(max, zip(*{record.shape for record in records.values()}, strict=True)))
         grads: list[Any] = [None] * len(inputs.grads)
+        rows = np.fromiter(records, np.intp, len(records))
+        self._tensors[rows] = 0  # an earlier parameter may have had more tensors there
         for row, record in records.items():
             self._tensors[row, : len(record), : record.shape[1]], grads[row] = record, inputs.grads[row]
-        self._rows[list(records)] = [(Status.WATCHED, row, 0, 2) for row in records]
+        self._rows[rows] = _WATCHED, 0, 0, 2
+        self._rows[rows, _STATE_INDEX] = rows
         accepted = self.grad_addresses.copy()  # this scan sees no gradient in the other rows
         others = set(self.changed(Tensors(inputs.params, grads, inputs.params, [{}] * len(grads))))
         self.grad_addresses[:] = accepted
@@ -133,7 +139,7 @@ class Watch:
     def expect_state(self, records: Mapping[int, np.ndarray], inputs: Tensors) -> None:
         """Let confirmed rows, whose state is now in `inputs`, be compared with the whole of their records."""
         pairs = zip(inputs.state_indices(records), map(len, records.values()), strict=True)
-        self._rows[list(records)] = [(Status.WATCHED, index, count - 2, count) for index, count in pairs]
+        self._rows[list(records)] = [(_WATCHED, index, count - 2, count) for index, count in pairs]
 
     def _scan(self, inputs: Tensors, status: Status) -> list[int]:
         if status is Status.WATCHED:
@@ -167,6 +173,15 @@ class Watch:
         return True
 
 
+def _is_addressable(tensor: torch.Tensor) -> bool:
+    """On other devices, `data_ptr()` need not be an address."""
+    return (tensor.is_cpu or tensor.is_cuda) and layout.is_plain(tensor)
+
+
+def can_watch(operands: Operands) -> bool:
+    return all(map(_is_addressable, (operands.param, operands.grad, *operands.state.values())))
+
+
 def _id(key: str) -> int:
     key = sys.intern(str(key))
     _keys[id(key)] = key
@@ -188,9 +203,9 @@ def record_of(operands: Operands) -> np.ndarray | None:
     return record
 
 
-def _resized(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    new, common = np.zeros(shape, array.dtype), tuple(map(slice, map(min, shape, array.shape)))
-    new[common] = array[common]
+def _resized(old: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    new, common = np.zeros(shape, old.dtype), tuple(map(slice, map(min, shape, old.shape)))
+    new[common] = old[common]
     return new
 
 

@@ -30,6 +30,9 @@ class _Inputs(Inputs):
         super().__init__(params, [leaf.grad for leaf in leaves], params, [leaf.state for leaf in leaves])
         self._leaves, self._pipeline = leaves, pipeline
 
+    def name(self, index: int) -> str:
+        return self._leaves[index].path
+
     def checked(self, index: int) -> Operands:
         return operands(self._leaves[index], index, self._pipeline)
 

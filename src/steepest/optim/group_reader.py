@@ -1,7 +1,7 @@
 """Follows the values in an optimizer's groups from step to step, and hands the changes to its plan."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import chain, compress, count
 from operator import is_not, itemgetter
 from typing import Any, NamedTuple
@@ -32,10 +32,30 @@ class _Span(NamedTuple):
     structure: Hashable
 
 
-class _Known(NamedTuple):
-    settings: Settings
-    structure: Hashable  # all that a row of the plan depends on
-    spans: dict[int, _Span]  # by the index of each field that is only an input of the kernel
+class _Known:
+    """One group's settings, and what its rule reads of them outside the kernel."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self._rule = settings, settings.pipeline.rule
+        self._spans: dict[int, _Span] | None = None
+        shape_fields: tuple[tuple[str, Any], ...] = ()
+        if settings.pipeline.table.shaped:
+            reads = self._reads(lambda rule: rule._method((2, 2)))  # which asks for the shapes
+            shape_fields = tuple((name, fields.plain(getattr(self._rule, name))) for name in sorted(reads))
+        self._shape_fields = shape_fields
+        self.structure = settings.structure, shape_fields  # all that a row of the plan depends on
+
+    def _reads(self, ask: Callable[[Rule], object]) -> set[str]:
+        rule, reads = fields.recording(type(self._rule), fields.of(self._rule))
+        ask(rule)
+        return reads
+
+    def spans(self) -> dict[int, _Span]:
+        """By the index of each field that is only an input of the kernel."""
+        if self._spans is None:
+            excluded = self._reads(lambda rule: rule.slots()) | {name for name, _ in self._shape_fields}
+            self._spans = _spans(fields.field_structures(self.settings.structure)[0], frozenset(excluded))
+        return self._spans
 
 
 class GroupReader:
@@ -69,7 +89,7 @@ class GroupReader:
         outdated = set()
         for position in changed:
             group, field = divmod(position, len(self._keys))
-            settings, _, spans = self._known[group]
+            settings, spans = self._known[group].settings, self._known[group].spans()
             numbers: list[Value] = []
             if field in spans and fields.split(values[position], numbers) == spans[field].structure:
                 settings.set_numbers(spans[field].start, numbers)
@@ -96,13 +116,7 @@ class GroupReader:
         self._plan.configure([known.settings for known in self._known], [known.structure for known in self._known])
 
     def _build(self, group: Group, clipping: Clipping) -> _Known:
-        settings = Settings(options.pipeline_of(self._rule, group, clipping))
-        rule, reads = fields.recording(self._rule, group)
-        rule._method((2, 2))  # it reads whatever the shapes of the state depend on
-        by_shapes = tuple((name, fields.plain(group[name])) for name in fields.names(self._rule) if name in reads)
-        rule.slots()
-        spans = _spans(fields.field_structures(settings.structure)[0], frozenset(reads))
-        return _Known(settings, (settings.structure, by_shapes), spans)
+        return _Known(Settings(options.pipeline_of(self._rule, group, clipping)))
 
 
 @functools.cache

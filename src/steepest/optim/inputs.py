@@ -3,7 +3,8 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -73,7 +74,7 @@ class GroupInputs(Inputs):
             if (grad := self.grads[index]) is not None:
                 param = self._members.params[index]
                 if not shards.lie_alike(param, grad):
-                    shards.check(self._name(index), param, grad)
+                    shards.check(self.name(index), param, grad)
                 self.grads[index] = shards.local_grad(param, grad)
         self._read_states()
         # A DTensor has a version counter of its own, beside that of its shard.
@@ -91,7 +92,7 @@ class GroupInputs(Inputs):
     def _group(self, index: int) -> int:
         return bisect.bisect(self._members.starts, index) - 1
 
-    def _name(self, index: int) -> str:
+    def name(self, index: int) -> str:
         group, alone = self._group(index), self._members.alone
         return alone[0] if alone else name_of(self._groups[group], group, index - self._members.starts[group])
 
@@ -103,20 +104,26 @@ class GroupInputs(Inputs):
         dense = [i for i in indices if type(params[i]) in layout.PLAIN_TYPES and params[i].layout is torch.strided]
         return [index for index in dense if not states.get(params[index])]
 
-    def start(self, index: int) -> None:
-        param = self.params[index]
-        if id(param) not in self._made:
-            self._made[id(param)] = index, self._maker.start(param, self._settings[self._group(index)].pipeline)
+    def start(self, indices: Iterable[int]) -> None:
+        by_group = defaultdict(list)
+        for index in indices:
+            by_group[self._group(index)].append(index)
+        for group, own in by_group.items():
+            started = self._maker.start([self.params[index] for index in own], self._settings[group].pipeline)
+            for index, made in zip(own, started, strict=True):
+                self._made.setdefault(id(made.param), (index, made))
 
     def checked(self, index: int) -> Operands:
-        name, group, ranks = self._name(index), self._group(index), self._members.ranks
+        name, group, ranks = self.name(index), self._group(index), self._members.ranks
         param, part, grad = self._members.params[index], self.params[index], self.grads[index]
         pipeline, is_sharded = self._settings[group].pipeline, shards.is_sharded(param)
         if is_sharded != (index in self._members.sharded):
             raise StaleMembers
         if ranks and torch.is_grad_enabled():
             raise ValueError("differentiable=True cannot follow a gradient through shards or across ranks")
-        if not is_sharded:
+        if is_sharded:
+            shards.check_placements(name, param)
+        else:
             shards.check(name, param, grad)
         routing.check(name, part, grad, pipeline.rule)
         if id(param) not in self._made:  # a parameter may be listed twice

@@ -141,10 +141,14 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._update()
+        # Under torch.compile the step stays outside the graph, on its own kernels. Saying so takes a tenth of a
+        # small step, so it is said only where dynamo is looking.
+        if torch.compiler.is_dynamo_compiling() or _dynamo_callback() is not None:
+            _update_outside_graph(self)
+        else:
+            self._update()
         return loss
 
-    @_disable_dynamo  # under torch.compile the step stays outside the graph, on its own kernels
     def _update(self) -> None:
         # GradScaler sets these two around its call.
         loss_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
@@ -245,6 +249,10 @@ class Optimizer(torch.optim.Optimizer):
         self.defaults.update({name: group[name] for group in groups for name in options.OF_ALL_GROUPS})
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
+
+
+_update_outside_graph = _disable_dynamo(Optimizer._update)
+_dynamo_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", object)
 
 
 def _listed(params: Any) -> Any:

@@ -49,6 +49,7 @@ UNSAVED = ("backend", "norm_group")
 """The options that belong to the machine."""
 
 
+_OFF = DEFAULTS | {"differentiable": False, "fused": None}
 _STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.int8)
 
 
@@ -61,10 +62,9 @@ def nearest(name: str, known: Iterable[str]) -> str:
 
 def switched_on(settings: Mapping[str, Any]) -> set[str]:
     """The options that `settings` has, with a value other than the one that turns them off."""
-    off = DEFAULTS | {"differentiable": False, "fused": None}
-    on = {name for name in off if name in settings and settings[name] is not None}
+    on = [name for name in settings.keys() & _OFF.keys() if settings[name] is not None]
     # An ema_decay of 0 is still an average.
-    return {name for name in on if name == "ema_decay" or not _is_off(settings[name], off[name])}
+    return {name for name in on if name == "ema_decay" or not _is_off(settings[name], _OFF[name])}
 
 
 def _is_off(value: Any, default: Any) -> bool:

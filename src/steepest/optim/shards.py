@@ -81,5 +81,9 @@ def check(name: str, param: Any, grad: Any) -> None:
         layout.check_pair(name, param, "gradient", grad)
         if param.device_mesh != grad.device_mesh:
             raise ValueError(f"{name} is on {param.device_mesh}, but its gradient is on {grad.device_mesh}")
-        if any(placement.is_partial() for placement in param.placements):
-            raise ValueError(f"{name} is a partial sum ({param.placements}): redistribute it first")
+        check_placements(name, param)
+
+
+def check_placements(name: str, param: Any) -> None:
+    if any(placement.is_partial() for placement in param.placements):
+        raise ValueError(f"{name} is a partial sum ({param.placements}): redistribute it first")

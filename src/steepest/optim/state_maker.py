@@ -1,5 +1,6 @@
 """Brings a parameter's state, as the optimizer holds it, into the form that a step needs."""
 
+import itertools
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -29,10 +30,14 @@ class StateMaker:
         key = id(pipeline), state.FirstState.key(param, whole)
         return self._firsts.get(key) or self._firsts.setdefault(key, state.FirstState(param, pipeline, whole))
 
-    def start(self, param: torch.Tensor, pipeline: Pipeline) -> Completed:
-        """`complete`, for a plain parameter without state."""
-        entries = self._first(param, pipeline, shape := param.shape).completed(param, {}, shape)
-        return Completed(param, entries, entries, ())
+    def start(self, params: list[torch.Tensor], pipeline: Pipeline) -> list[Completed]:
+        """`complete`, for plain parameters without state."""
+        started = []
+        for _, run in itertools.groupby(params, lambda param: state.FirstState.key(param, param.shape)):
+            alike = list(run)
+            states = self._first(alike[0], pipeline, alike[0].shape).fresh(alike)
+            started += [Completed(param, entries, entries, ()) for param, entries in zip(alike, states, strict=True)]
+        return started
 
     def complete(self, name: str, param: torch.Tensor, old: Mapping[str, Any] | None, pipeline: Pipeline) -> Completed:
         table, part, whole = pipeline.table, shards.local(param), param.shape
