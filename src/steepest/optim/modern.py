@@ -132,17 +132,17 @@ class ScheduleFreeAdamW(Optimizer):
     @torch.no_grad()
     def _switch(self, train_mode: bool) -> None:
         groups = [group for group in self._groups() if group.get("train_mode", True) != train_mode]
-        todo = [(group, param) for group in groups for param in group["params"] if "z" in self.state.get(param, ())]
+        left = [(group, param) for group in groups for param in group["params"] if "z" in self.state.get(param, ())]
         ready: dict[int, Tensor] = {}  # a tensor's new value, from before it is written until it is off the list
 
         def switch() -> None:
             torch.clear_autocast_cache()
-            while todo:
-                (group, param), index = todo[-1], len(todo)
+            while left:
+                (group, param), index = left[-1], len(left)
                 if index not in ready:
                     ready[index] = self._switched(param, float(group["betas"][0]), train_mode)
                 shards.local(param).copy_(ready[index])
-                todo.pop()
+                left.pop()
                 del ready[index]
             for group in groups:
                 group["train_mode"] = train_mode
