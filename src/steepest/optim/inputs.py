@@ -45,7 +45,7 @@ class Members:
         self.params, self.sizes, self.alone = params, sizes, alone
         self.starts = list(itertools.accumulate(sizes, initial=0))
         self.sharded = shards.sharded_indices(params)
-        self.ranks = Ranks(params, norm_group) if self.sharded or norm_group is not None else None
+        self.ranks = Ranks.of(params, norm_group)
 
 
 class StaleMembers(Exception):

@@ -18,8 +18,9 @@ from steepest.interrupts import on_interrupt
 from steepest.optim import explain, options, rates, shards
 from steepest.optim.checkpoint import convert, origin
 from steepest.optim.group_reader import MissingSetting
-from steepest.optim.inputs import Members, named_params
+from steepest.optim.inputs import named_params
 from steepest.optim.options import Group, Options
+from steepest.optim.ranks import Ranks
 from steepest.optim.stepper import Stepper, StepReport
 from steepest.rules import Rule
 
@@ -141,8 +142,8 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        # Under torch.compile the step stays outside the graph, on its own kernels. Saying so takes a tenth of a
-        # small step, so it is said only where dynamo is looking.
+        # Under torch.compile the step stays outside the graph, on its own kernels. Saying so takes a few percent
+        # of a small step, so it is said only where dynamo is looking.
         if torch.compiler.is_dynamo_compiling() or _dynamo_callback() is not None:
             _update_outside_graph(self)
         else:
@@ -182,7 +183,7 @@ class Optimizer(torch.optim.Optimizer):
     def grad_norm(self) -> torch.Tensor:
         """The L2 norm of all the gradients as they are now, summed in float64. With shards, every rank must call it."""
         params = [param for group in self.param_groups for param in group["params"]]
-        ranks = Members(params, [len(params)], self._stepper.norm_group, None).ranks
+        ranks = Ranks.of(params, self._stepper.norm_group)
         buckets: list[list[torch.Tensor]] = [[] for _ in range(ranks.buckets if ranks else 1)]
         for param in params:
             if (grad := param.grad) is not None:

@@ -40,6 +40,11 @@ class Ranks:
         devices = (param.device for param in params if param.device.type == device_type)
         self._device = next(devices, torch.device(device_type))
 
+    @staticmethod
+    def of(params: Sequence[torch.Tensor], norm_group: Any) -> "Ranks | None":
+        """None where this process has all there is."""
+        return Ranks(params, norm_group) if norm_group is not None or any(map(shards.is_sharded, params)) else None
+
     def bucket(self, param: torch.Tensor) -> int:
         return self._buckets[_pieces(param)]
 

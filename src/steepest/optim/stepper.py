@@ -40,8 +40,7 @@ class Stepper:
         self.in_backward = False
         self.averaging = False  # inside ema_weights()
         self.lock = threading.RLock()  # a plan's tables serve one step at a time
-        self.warned: set[str] = set()
-        self.plan = Plan(backend, self.warned)
+        self.plan = Plan(backend, warned=set())
         self._alone: tuple[str, int] | None = None
         self._reset()
         _steppers.add(self)
@@ -55,7 +54,7 @@ class Stepper:
     def for_one_parameter(self, name: str, seed: int) -> "Stepper":
         """Another stepper, for a group that holds just that parameter."""
         stepper = Stepper(self.rule, self.backend)
-        stepper._alone, stepper.plan.warned = (name, seed), self.warned
+        stepper._alone, stepper.plan.warned = (name, seed), self.plan.warned
         return stepper
 
     def step(self, groups: list[Group], states: dict[Any, Any], loss_scale: Value, found_inf: Value) -> None:

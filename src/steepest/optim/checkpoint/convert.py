@@ -35,10 +35,8 @@ def read(
     """
     if not {"state", "param_groups"} <= saved.keys():
         raise ValueError(f"an optimizer's checkpoint has 'state' and 'param_groups'; this has {list(saved)[:5]}")
-    for group in saved["param_groups"]:
-        origin.checked(group, rule)
-    pairs = matching.match(saved["param_groups"], own)
-    groups = [_merge(group, theirs, rule, requested) for group, (theirs, _) in zip(own, pairs, strict=True)]
+    pairs = matching.match([dict(origin.checked(group, rule)) for group in saved["param_groups"]], own)
+    groups = [_merge(group, theirs, requested) for group, (theirs, _) in zip(own, pairs, strict=True)]
     options.check_groups(rule, groups)
     pipelines = [options.pipeline_of(rule, group) for group in groups]
     keys = [key for _, keys in pairs for key in keys]
@@ -51,11 +49,9 @@ def read(
     return groups, states
 
 
-def _merge(own: Group, saved: Group, rule: type[Rule], requested: Set[str]) -> Group:
+def _merge(own: Group, saved: Group, requested: Set[str]) -> Group:
     """The saved settings. What the checkpoint lacks, such as our options in torch's, keeps its value."""
-    group = own | {
-        key: _copied(value, own.get(key)) for key, value in origin.checked(saved, rule).items() if key not in _OWN
-    }
+    group = own | {key: _copied(value, own.get(key)) for key, value in saved.items() if key not in _OWN}
     group.update({name: own[name] for name in requested - options.switched_on(saved)})
     group["state_dtype"] = own["state_dtype"]  # the state is converted to it
     if rates.RELATIVE not in saved and "initial_lr" in saved:
