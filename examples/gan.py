@@ -84,7 +84,16 @@ def main(argv=None):
     torch.manual_seed(args.seed)
     generator, discriminator = mlp(NOISE_SIZE, 2), mlp(2, 1)
     gan = steepest.recipes.GANOptimizer(
-        generator, discriminator, G_LR, D_LR, BETAS, "logistic", penalty="r1", penalty_weight=0.1, ema_decay=EMA_DECAY
+        generator,
+        discriminator,
+        G_LR,
+        D_LR,
+        BETAS,
+        "logistic",
+        penalty="r1",
+        penalty_weight=0.1,
+        ema_decay=EMA_DECAY,
+        ema_warmup=False,
     )
     if args.torch:
         average = use_torch_optim(gan, generator, discriminator)

@@ -36,7 +36,7 @@ def start(form="float32", seed=0):
     dtype, options = FORMATS[form]
     model = make_model(seed).to(dtype)
     model = sharded(model) if dist.is_initialized() else model
-    return model, steepest.AdamW(model, max_grad_norm=CLIP, ema_decay=0.5, **SETTINGS | options)
+    return model, steepest.AdamW(model, max_grad_norm=CLIP, ema_decay=0.5, ema_warmup=False, **SETTINGS | options)
 
 
 def go(model, optimizer, steps):

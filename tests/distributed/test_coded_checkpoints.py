@@ -46,7 +46,7 @@ def assert_recoded(model, optimizer, folder, form):
     saved, _, _ = torch.load(folder / "unbroken.pt")
     for found, expected in zip(snapshot(model, optimizer), saved, strict=True):
         assert (found - expected).norm() <= ROUNDING[form] * expected.norm()
-    assert len(optimizer.state[model[2].weight]) == {"int8": 7, "int4": 8}[form]
+    assert len(optimizer.state[model[2].weight]) == {"int8": 8, "int4": 9}[form]
 
 
 def reshard(folder, form, flat):
@@ -124,7 +124,7 @@ def save_in_the_background(folder, form):
         for own, entries in zip(
             optimizer.state.values(), copied(optimizer.state_dict())["state"].values(), strict=True
         ):
-            assert {key: type(x) for key, x in entries.items()} == {key: type(x) for key, x in own.items()}
+            assert {key: type(x) for key, x in entries.items()} == {key: type(own[key]) for key in entries}
 
     def dtypes_as_text(_, saved):  # these options take no dtype
         for group in saved["param_groups"]:

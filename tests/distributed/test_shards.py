@@ -160,8 +160,8 @@ def test_storage_and_the_average_follow_one_process(dtype, options, atol):
     assert [list(state) for state in ours.state.values()] == [list(state) for state in theirs.state.values()]
     assert_whole_close(*([state["ema"] for state in each.state.values()] for each in (ours, theirs)), atol=atol)
     before = whole(mixture.ours)
-    with ours.ema_weights():
-        assert_whole_close(mixture.ours, [state["ema"].to(dtype) for state in ours.state.values()], atol=0)
+    with ours.ema_weights(), theirs.ema_weights():
+        assert_whole_close(mixture.ours, mixture.theirs, atol=atol if dtype == torch.float32 else 2**-6)
     assert_whole_close(mixture.ours, before, atol=0)
 
 

@@ -188,7 +188,7 @@ def test_a_limit_of_none_or_zero_does_not_clip(limit, backend):
 
 @every_optimizer
 def test_the_average_starts_from_the_weights_before_the_first_step(case, quick_backend, float64_default):
-    params, ours, copies, torchs = pair(case, quick_backend, torch.float64, ema_decay=0.7)
+    params, ours, copies, torchs = pair(case, quick_backend, torch.float64, ema_decay=0.7, ema_warmup=False)
     averages = [wide(other) for other in copies]
     for step in range(4):
         train(ours, [step])
@@ -201,7 +201,7 @@ def test_the_average_starts_from_the_weights_before_the_first_step(case, quick_b
 
 @every_optimizer
 def test_a_run_with_skipped_steps_is_the_run_without_them(case, quick_backend, float64_default):
-    options = {"skip_nonfinite": True, "max_grad_norm": 2.0, "ema_decay": 0.7}
+    options = {"skip_nonfinite": True, "max_grad_norm": 2.0, "ema_decay": 0.7, "ema_warmup": False}
     params, ours, copies, torchs = pair(case, quick_backend, torch.float64, **options)
     averages = [wide(other) for other in copies]
     for step, bad in enumerate([math.nan, None, math.inf, None, -math.inf, None]):
@@ -286,11 +286,12 @@ def test_float16_gradients_whose_squares_do_not_fit_take_a_full_step(size, backe
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_the_average_of_16_bit_weights_is_float32(dtype, backend):
     params = make_params(backend.device, dtype)
-    optimizer = MOMENTUM.ours(params, ema_decay=0.999, backend=backend.name)
+    optimizer = MOMENTUM.ours(params, ema_decay=0.999, ema_warmup=False, backend=backend.name)
     expected = [wide(param) for param in params]
     for step in range(3):
         train(optimizer, [step])
         expected = [0.999 * average + 0.001 * wide(param) for average, param in zip(expected, params, strict=True)]
+    optimizer.step()  # which takes in the third step's weights
     averages = [optimizer.state[param]["ema"] for param in params]
     assert {average.dtype for average in averages} == {torch.float32}
     assert_near(averages, expected, {"rtol": 3e-5, "atol": 3e-5})

@@ -1,6 +1,8 @@
 """The average's warm-up, its state dict, and how it gets into the model."""
 
+import contextlib
 import copy
+import math
 
 import pytest
 import torch
@@ -13,24 +15,19 @@ from tests.interrupting import interrupted
 from tests.support import BITWISE, FLOAT64_ROUNDING, make_params, set_grads, through_file, train
 
 
-def test_the_decay_rises_with_each_parameters_own_count(backend):
-    params = make_params(backend.device, torch.float64)
-    optimizer = steepest.SGD(params, lr=0.1, ema_decay=0.4, ema_warmup=True, backend=backend.name)
-    expected, counts = [param.detach().clone() for param in params], [0, 0]
-    for step in range(8):
-        set_grads(params[: 1 + step % 2], step)
+def test_by_default_a_short_run_leaves_little_of_the_first_weights():
+    optimizer = steepest.SGD([param := torch.ones((), dtype=torch.float64)], lr=1, ema_decay=0.999)
+    for step in range(50):
+        param.grad = torch.full_like(param, step == 0)
         optimizer.step()
-        optimizer.zero_grad()
-        for index in range(1 + step % 2):
-            counts[index] += 1
-            expected[index].lerp_(params[index].detach(), 1 - min(0.4, (1 + counts[index]) / (10 + counts[index])))
-    assert_close([optimizer.state[param]["ema"] for param in params], expected, **FLOAT64_ROUNDING)
+    with optimizer.ema_weights():
+        assert param.item() == pytest.approx(math.prod((1 + t) / (10 + t) for t in range(1, 51)))
 
 
 def test_the_warm_up_comes_back_from_a_checkpoint_and_needs_an_average():
-    first, second = steepest.SGD(make_params(), ema_decay=0.9, ema_warmup=True), steepest.SGD(make_params())
+    first, second = steepest.SGD(make_params(), ema_decay=0.9, ema_warmup=False), steepest.SGD(make_params())
     second.load_state_dict(through_file(first.state_dict()))
-    assert second.param_groups[0]["ema_warmup"]
+    assert second.param_groups[0]["ema_warmup"] is False
     with pytest.raises(ValueError, match="pass ema_decay too"):
         steepest.SGD(make_params(), ema_warmup=True)
 
@@ -73,53 +70,107 @@ def test_it_never_gives_the_training_weights_for_the_average():
 
 
 def averaged(params, **options):
-    optimizer = steepest.SGD(params, lr=0.5, ema_decay=0.5, **options)
+    optimizer = steepest.SGD(params, lr=0.5, ema_decay=0.5, ema_warmup=False, **options)
     for param in params:
         param.grad = torch.randn_like(param)
+    averages = [param.detach() - 0.25 * param.grad for param in params]
     optimizer.step()
-    return optimizer, [optimizer.state[param]["ema"].clone() for param in params]
+    return optimizer, averages
 
 
-@pytest.mark.parametrize("options", [{}, {"momentum": 0.9, "state_dtype": torch.int8}], ids=["plain", "coded"])
-def test_float32_weights_trade_places_with_their_average_and_are_not_copied(options):
-    params = make_params(shapes=[(1000, 1001), (300, 301, 3, 3), (), (0,)])
-    params[1].data = params[1].data.contiguous(memory_format=torch.channels_last)
-    optimizer, averages = averaged(params, **options)
-    before, addresses, seen = snapshot(optimizer), [param.data_ptr() for param in params], []
+def test_the_block_keeps_the_weights_where_they_lie_and_one_copy_of_them():
+    params = make_params(shapes=[*[(300, 301)] * 20, (30, 31, 3, 3), (), (0,)])
+    params[-3].data = params[-3].data.contiguous(memory_format=torch.channels_last)
+    optimizer, averages = averaged(params)
+    before, addresses = snapshot(optimizer), [param.data_ptr() for param in params]
 
     def look():
-        with optimizer.ema_weights():
-            seen.extend([all(map(torch.equal, params, averages)), [param.data_ptr() for param in params] == addresses])
+        with optimizer.ema_weights(), optimizer.ema_weights():
+            assert [param.data_ptr() for param in params] == addresses
 
-    assert peak_bytes(look) < params[0].nbytes / 4
-    assert seen == [True, True]
-    assert_identical(snapshot(optimizer), before)
-
-
-def test_checkpoints_copies_and_an_inner_block_see_the_average_meanwhile():
-    model = nn.Linear(3, 2)
-    optimizer, averages = averaged(list(model.parameters()))
-    before, earlier = snapshot(optimizer), optimizer.state_dict()
+    assert peak_bytes(look) < 1.2 * sum(param.nbytes for param in params)
     with optimizer.ema_weights():
-        later = optimizer.state_dict()
-        assert later["state"][0]["ema"].data_ptr() != model.weight.data_ptr()
-        found = [through_file(earlier), through_file(later), copy.deepcopy(optimizer).state_dict()]
-        twin = copy.deepcopy((model, optimizer))[1]
-        with optimizer.ema_weights():
-            assert_close(list(model.parameters()), averages, **BITWISE)
-        assert_close(list(optimizer.ema_state_dict(model).values()), averages, **BITWISE)
-    train(twin, [0])  # its averages have memory of their own
-    for saved in (*found, earlier, later):
-        assert_close([state["ema"] for state in saved["state"].values()], averages, **BITWISE)
+        assert_close(params, averages)
     assert_identical(snapshot(optimizer), before)
 
 
-def test_an_edit_inside_leaves_the_weights_as_they_were_and_is_reported():
-    optimizer, _ = averaged(params := make_params())
-    before = [param.detach().clone() for param in params]
-    with pytest.warns(UserWarning, match="edited inside ema_weights"), optimizer.ema_weights():
-        params[0].data.round_()
-    assert_close(params, before, **BITWISE)
+OPTIMIZERS = {
+    "AdamW": lambda model: steepest.AdamW(model, lr=0.1, ema_decay=0.9),
+    "Muon": lambda model: steepest.Muon(model, lr=0.1, ema_decay=0.9),
+    "Schedule-Free": lambda model: steepest.ScheduleFreeAdamW(model, lr=0.1),
+    "both": lambda model: steepest.ScheduleFreeAdamW(model, lr=0.1, ema_decay=0.9),
+}
+
+
+class Run:
+    """Its table edits itself in every forward pass."""
+
+    def __init__(self, name, dtype, seed=0):
+        torch.manual_seed(seed)
+        self.model = nn.Sequential(nn.Embedding(9, 4, max_norm=1.0), nn.Linear(4, 4), nn.Linear(4, 2)).to(dtype)
+        self.optimizer = OPTIMIZERS[name](self.model)
+
+    def train(self, steps):
+        for step in steps:
+            self.optimizer.zero_grad()
+            self.model(torch.tensor([step % 9, 3])).square().sum().backward()
+            self.optimizer.step()
+        return self
+
+    @contextlib.contextmanager
+    def evaluating(self):
+        """As Lightning does, in inference mode."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode())
+            if hasattr(self.optimizer, "eval"):
+                self.optimizer.eval()
+                stack.callback(self.optimizer.train)
+            if self.optimizer.defaults["ema_decay"]:
+                stack.enter_context(self.optimizer.ema_weights())
+            yield
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("order", [1, -1], ids=["model first", "optimizer first"])
+def test_neither_an_evaluation_nor_a_checkpoint_inside_it_changes_the_run(name, dtype, order):
+    unbroken, first, second = Run(name, dtype).train(range(6)), Run(name, dtype).train(range(3)), Run(name, dtype, 1)
+    with first.evaluating():
+        first.model(torch.arange(9))
+        saved = through_file([first.model.state_dict(), first.optimizer.state_dict()])
+    for part, state in list(zip((second.model, second.optimizer), saved, strict=True))[::order]:
+        part.load_state_dict(state)
+    getattr(second.optimizer, "train", bool)()
+    for run in first, second:
+        assert_identical(snapshot(run.train(range(3, 6)).optimizer), snapshot(unbroken.optimizer))
+
+
+def test_schedule_free_goes_on_from_a_checkpoint_of_the_eval_mode_that_lacks_the_training_weights():
+    first, second = Run("Schedule-Free", torch.float64).train(range(3)), Run("Schedule-Free", torch.float64, 1)
+    with first.evaluating():
+        weights, saved = through_file([first.model.state_dict(), first.optimizer.state_dict()])
+    for state in saved["state"].values():
+        del state["training_weights"]
+    second.model.load_state_dict(weights)
+    second.optimizer.load_state_dict(saved)
+    second.optimizer.train()
+    assert_close(snapshot(second.optimizer), snapshot(first.optimizer), **FLOAT64_ROUNDING)
+
+
+def test_torchs_class_loads_a_checkpoint_with_the_average_of_a_parameter_that_was_never_stepped():
+    ours, theirs = steepest.AdamW(params := make_params(), ema_decay=0.9), torch.optim.AdamW(make_params())
+    set_grads(params[:1], 0)
+    ours.step()
+    theirs.load_state_dict(through_file(ours.state_dict()))
+    for optimizer in ours, theirs:
+        train(optimizer, [1])
+    assert_close(params[1], theirs.param_groups[0]["params"][1])
+
+
+def test_loading_inside_the_block_is_refused():
+    optimizer, _ = averaged(make_params())
+    with optimizer.ema_weights(), pytest.raises(RuntimeError, match="inside ema_weights"):
+        optimizer.load_state_dict(optimizer.state_dict())
 
 
 def test_a_cast_there_and_back_inside_changes_nothing():

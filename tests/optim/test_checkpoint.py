@@ -13,7 +13,7 @@ from tests.support import BITWISE, MATRICES, make_params, params_of, through_fil
 from tests.table import CASES, MODERN, OPTIMIZERS
 
 TIGHT = {"rtol": 1e-11, "atol": 1e-11}
-OPTIONS = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.9}
+OPTIONS = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.9, "ema_warmup": False}
 
 
 def cloned(params):
@@ -185,8 +185,9 @@ def test_our_options_keep_their_values_under_torchs_checkpoint():
     ours.load_state_dict(trained(torch.optim.AdamW(make_params(), lr=0.25)).state_dict())
     assert (options | {"lr": 0.25}).items() <= ours.param_groups[0].items()
     train(ours, [3])
-    for param, start in zip(params_of(ours), make_params(), strict=True):
-        assert_close(ours.state[param]["ema"], 0.9 * start + 0.1 * param)
+    expected = [0.9 * start + 0.1 * param for param, start in zip(params_of(ours), make_params(), strict=True)]
+    with ours.ema_weights():
+        assert_close(params_of(ours), expected)
 
 
 def test_a_users_group_key_is_not_mistaken_for_another_algorithm():
@@ -207,14 +208,14 @@ def test_a_group_added_after_a_resume_is_clipped_with_the_rest():
 def test_the_layout_is_torchs_with_the_format_in_each_group_and_no_back_end():
     saved = trained(steepest.SGD([{"params": [param]} for param in make_params()], backend="torch")).state_dict()
     assert saved.keys() == {"state", "param_groups"}
-    assert all(group["steepest_format"] == 1 and "backend" not in group for group in saved["param_groups"])
+    assert all(group["steepest_format"] == 2 and "backend" not in group for group in saved["param_groups"])
     assert_close(saved["state"], {index: {"step": torch.tensor(3, dtype=torch.float64)} for index in range(2)})
 
 
 def test_a_newer_format_is_refused():
     saved = steepest.Adam(make_params()).state_dict()
     saved["param_groups"][0]["steepest_format"] += 1
-    assert_refused(steepest.Adam(make_params()), saved, "format 2.*upgrade")
+    assert_refused(steepest.Adam(make_params()), saved, "format 3.*upgrade")
 
 
 @pytest.mark.parametrize(
@@ -288,13 +289,13 @@ def test_the_same_names_in_other_groups_are_refused():
 @pytest.mark.parametrize("steps", [0, 1])
 def test_weights_loaded_after_the_optimizer_was_built_are_the_ones_trained(backend, dtype, steps):
     model = torch.nn.Linear(3, 2, bias=False).to(backend.device, dtype)
-    optimizer = steepest.SGD(model, lr=0.5, ema_decay=0.5, backend=backend.name)
+    optimizer = steepest.SGD(model, lr=0.5, ema_decay=0.5, ema_warmup=False, backend=backend.name)
     train(optimizer, range(steps))
     model.load_state_dict({"weight": torch.full((2, 3), 4.0)})
     model.weight.grad = torch.ones_like(model.weight)
     optimizer.step()
     assert (model.weight == 3.5).all()
-    assert steps or (optimizer.state[model.weight]["ema"] == 3.75).all()
+    assert steps or (optimizer.ema_state_dict(model)["weight"] == 3.75).all()
 
 
 @pytest.mark.parametrize("cls", [steepest.Adam, steepest.Adagrad])

@@ -48,7 +48,7 @@ def test_options_that_the_constructor_asked_for_stay_on(backend, off):
         optimizer.step()
     assert_close(param, torch.full_like(param, -0.5 / 35**0.5))
     with optimizer.ema_weights():
-        assert_close(param, torch.full_like(param, -0.01 * 0.5 / 35**0.5))
+        assert_close(param, torch.full_like(param, -9 / 11 * 0.5 / 35**0.5))
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,7 @@ def test_last_step_reports_each_step_and_a_kept_report_stays(backend):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_ema_weights_lends_the_average_and_gives_the_weights_back(backend, dtype):
     params = make_params(backend.device, dtype)
-    optimizer = steepest.SGD(params, lr=0.5, ema_decay=0.75, backend=backend.name)
+    optimizer = steepest.SGD(params, lr=0.5, ema_decay=0.75, ema_warmup=False, backend=backend.name)
     averages = [param.detach().double() for param in params]
     for step in range(3):
         train(optimizer, [step])
@@ -169,7 +169,7 @@ def test_ema_weights_lends_the_average_and_gives_the_weights_back(backend, dtype
 
 def test_ema_weights_nests_refuses_a_step_and_survives_the_error():
     (param,) = with_grads([4.0, 8.0])
-    optimizer = steepest.SGD([param], lr=1, ema_decay=0.75)
+    optimizer = steepest.SGD([param], lr=1, ema_decay=0.75, ema_warmup=False)
     optimizer.step()
 
     def step_inside():
@@ -187,7 +187,7 @@ def test_ema_weights_nests_refuses_a_step_and_survives_the_error():
 
 def test_ema_weights_leaves_parameters_without_an_average_alone():
     params = with_grads([4.0, 4.0], None, [4.0, 4.0])
-    optimizer = steepest.SGD([{"params": params[:2], "ema_decay": 0.75}, {"params": params[2:]}], lr=1)
+    optimizer = steepest.SGD([{"params": params[:2], "ema_decay": 0.75}, {"params": params[2:]}], 1, ema_warmup=False)
     optimizer.step()
     with optimizer.ema_weights():
         assert [param[0].item() for param in params] == [-1, 0, -4]

@@ -126,7 +126,7 @@ def test_a_discriminator_with_attention_trains():
 
 def test_the_average_is_of_the_generators_weights_and_not_its_buffers():
     generator = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
-    gan = GANOptimizer(generator, Network(3, 1), g_lr=0.1, d_steps=2, ema_decay=0.75)
+    gan = GANOptimizer(generator, Network(3, 1), g_lr=0.1, d_steps=2, ema_decay=0.75, ema_warmup=False)
     average = generator[0].weight.detach().clone()
     for _ in range(6):
         if gan.step(*make_batch()).g_loss is not None:

@@ -22,7 +22,7 @@ def doubles(shapes=MATRICES):
 @pytest.mark.parametrize("name", ["llvm", "torch"])
 def test_clipping_skipping_and_averaging_follow_the_paper_on_the_clipped_finite_gradients(case, name):
     params, kept = doubles(), []
-    options = {"max_grad_norm": 2.0, "skip_nonfinite": True, "ema_decay": 0.7, "backend": name}
+    options = {"max_grad_norm": 2.0, "skip_nonfinite": True, "ema_decay": 0.7, "ema_warmup": False, "backend": name}
     optimizer = case.ours([{"params": params[:1]}, {"params": params[1:]}], **options)
     for step, scale in enumerate([math.nan, 1, 0.1, math.inf, 30, 0.01, math.nan, 1]):
         set_grads(params, step, scale if math.isfinite(scale) else 1)

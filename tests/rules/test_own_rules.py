@@ -32,7 +32,7 @@ class Signum(Rule):
 def test_groups_clipping_skipping_and_averaging(backend):
     params = make_params(backend.device)
     groups = [{"params": params[:1]}, {"params": params[1:], "lr": 0.5, "beta": 0.25}]
-    options = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.5}
+    options = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.5, "ema_warmup": False}
     optimizer = Optimizer(groups, Signum(lr=0.1), backend=backend.name, **options)
     weights = [param.detach().double() for param in params]
     averages, momenta = [weight.clone() for weight in weights], [0 * weight for weight in weights]

@@ -12,7 +12,7 @@ from steepest import ops
 from tests.compact import assert_identical, snapshot
 from tests.sparse.support import lookups, resumed_and_whole, sparse, step_lazily, table, train
 from tests.support import BITWISE, FLOAT64_ROUNDING, make_params, params_of, set_grads
-from tests.table import ELEMENTWISE, Case
+from tests.table import ELEMENTWISE
 
 OPTIONS = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.9}
 
@@ -22,10 +22,11 @@ def assert_lazy(make, backend, start=table, **which):
     train(ours, range(4), **which)
     for step in range(4):
         step_lazily(dense, lookups(params_of(dense)[0], step, **which))
-    assert_close(snapshot(ours), snapshot(dense), check_device=False, **FLOAT64_ROUNDING)
+    found, expected = ({key: x for key, x in snapshot(each).items() if "ema" not in key[1]} for each in (ours, dense))
+    assert_close(found, expected, check_device=False, **FLOAT64_ROUNDING)
 
 
-@pytest.mark.parametrize("case", ELEMENTWISE, ids=str)
+@pytest.mark.parametrize("case", [case for case in ELEMENTWISE if case.name != "ScheduleFreeAdamW"], ids=str)
 def test_every_elementwise_rule(case, backend):
     assert_lazy(lambda params, **options: case.ours(params, **OPTIONS, **options), backend)
 
@@ -157,20 +158,25 @@ def test_under_a_grad_scaler(options):
     assert_close(*map(snapshot, optimizers))
 
 
-@pytest.mark.parametrize("case", [Case("AdamW", {"ema_decay": 0.9}), Case("ScheduleFreeAdamW", {})], ids=str)
-def test_weights_that_are_loaded_after_a_step_at_rate_0_are_those_averaged(case):
+def test_weights_that_are_loaded_after_a_step_at_rate_0_are_those_averaged():
     """As torch.distributed.checkpoint does. The rows that are never looked up must not go back to the old weights."""
-    optimizer = case.ours([param := table()], lr=0.0, lazy=True)
+    optimizer = steepest.AdamW([param := table()], lr=0.0, lazy=True, ema_decay=0.9)
     train(optimizer, [0])
     param.detach().fill_(5.0)
     optimizer.param_groups[0]["lr"] = 1e-3
     train(optimizer, range(2), count=2)
-    if case.name == "AdamW":
-        with optimizer.ema_weights():
-            averaged = param.detach().clone()
-    else:
-        averaged = optimizer.eval() or param.detach()
-    assert_close(averaged, torch.full_like(averaged, 5.0), rtol=0, atol=0.01)
+    with optimizer.ema_weights():
+        assert_close(param, torch.full_like(param, 5.0), rtol=0, atol=0.01)
+
+
+def test_schedule_free_cannot_be_lazy_however_it_is_asked():
+    with pytest.raises(ValueError, match="ScheduleFreeAdamW cannot be lazy"):
+        steepest.ScheduleFreeAdamW([table()], lazy=True)
+    optimizer = steepest.ScheduleFreeAdamW([table()])
+    optimizer.param_groups[0]["lazy"] = True  # as from a checkpoint, which goes on with dense gradients
+    with pytest.raises(RuntimeError, match="Use a dense one"):
+        train(optimizer, [0])
+    assert not optimizer.state
 
 
 def test_it_is_a_key_only_where_it_is_on_and_comes_back_from_a_checkpoint():

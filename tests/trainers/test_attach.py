@@ -219,16 +219,16 @@ def test_it_goes_on_from_the_default_optimizers_checkpoint(clip, tmp_path):
     assert logged(ours, "grad_norm") == pytest.approx(logged(theirs, "grad_norm"), rel=1e-4)
 
 
-def test_a_resumed_run_has_its_own_options_and_our_class_without_attach_warns(tmp_path):
-    first, second, third = (make_trainer(tmp_path, max_grad_norm=clip, eval_strategy="no") for clip in (1.0, 2.0, 3.0))
+def test_a_resumed_run_has_its_own_options_and_our_class_without_attach_finds_the_training_weights(tmp_path):
+    first, second, third = (make_trainer(tmp_path, max_grad_norm=clip, eval_strategy="no") for clip in (1.0, 2.0, 0.0))
     attach(first, ema_decay=0.5)
     first.train()
     optimizer = attach(second, ema_decay=0.7)
     second.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert {(group["max_grad_norm"], group["ema_decay"]) for group in optimizer.param_groups} == {(2.0, 0.7)}
     third.optimizer_cls_and_kwargs = steepest.AdamW, {}
-    with pytest.warns(UserWarning, match="holds their average"):
-        third.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    third.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert_close(third.model.state_dict(), first.model.state_dict(), rtol=0, atol=0)
 
 
 def test_a_version_without_the_private_hooks_clips_once(tmp_path, monkeypatch):

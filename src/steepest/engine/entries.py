@@ -13,7 +13,12 @@ from steepest.rules import Slot
 from steepest.rules.base import INT4
 
 PARAM, GRAD = "<param>", "<grad>"  # beside the keys of the state, which no slot can then collide with
-STEP, EMA, EMA_STARTED, RESIDUAL = "step", "ema", "ema_started", "param_residual"
+STEP, RESIDUAL = "step", "param_residual"
+EMA, EMA_STEPS, EMA_SHARE, EMA_TIME, EMA_ROWS = "ema", "ema_started", "ema_share", "ema_time", "ema_rows"
+"""`engine.average` explains these."""
+AVERAGE = (EMA, EMA_STEPS, EMA_SHARE, EMA_TIME, EMA_ROWS)
+TRAINING_WEIGHTS = "training_weights"
+"""Has a parameter's own weights while the model holds an average."""
 UNSTARTED = -0.0
 """The count of state that was made for a step that may be skipped. Only the device learns whether it was, so the
 sign tells the next step, also after a resume, to take the slots' first values from the fields as they are then."""
@@ -84,14 +89,14 @@ class Table:
             Entry(STEP, Level.TENSOR),
             *(entry for forms in self._forms.values() for form in forms.values() for entry in form),
             Entry(EMA, Level.ELEMENT),
-            Entry(EMA_STARTED, Level.TENSOR),
+            *(Entry(key, Level.TENSOR) for key in (EMA_STEPS, EMA_SHARE, EMA_TIME)),
             Entry(RESIDUAL, Level.ELEMENT, torch.int16),
         ]
         keys = [entry.key for entry in listed]
         for slot in slots:
-            if keys.count(slot.name) > 1:
+            if keys.count(slot.name) > 1 or slot.name in (EMA_ROWS, TRAINING_WEIGHTS):
                 raise TraceError(f"a rule names a slot {slot.name!r}, which is reserved: rename it")
-        self.entries = {entry.key: entry for entry in listed if averaged or entry.key not in (EMA, EMA_STARTED)}
+        self.entries = {entry.key: entry for entry in listed if averaged or entry.key not in AVERAGE}
 
     @staticmethod
     def of(slots: tuple[SlotSpec, ...], averaged: bool) -> "Table":

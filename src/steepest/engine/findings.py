@@ -1,6 +1,6 @@
 """What the last step found out about the gradients. Nothing is computed from it until somebody asks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +46,15 @@ class Findings(NamedTuple):
         """Whether the step is skipped as a whole."""
         skipped: torch.Tensor = self.stats.found_inf != 0 if self.clipping.by_tensor else self.decision().skipped
         return skipped
+
+    def skipped(self, indices: Collection[int]) -> torch.Tensor:
+        """Whether each of these, which have gradients, is left as it is."""
+        stats = self.stats
+        if self.clipping.by_tensor:
+            norms = self.scaled_norms()
+            stats = stats._replace(norm=torch.stack([moved(norms[index], stats.norm.device) for index in indices]))
+        flags: torch.Tensor = self.clipping.decide(stats).skipped
+        return flags.expand(len(indices))
 
     def scaled_norms(self) -> dict[int, torch.Tensor]:
         norms = dict(self.known)

@@ -49,6 +49,10 @@ class Inputs(Tensors, abc.ABC):
     def shared(self, names: Sequence[str], settings: Settings, device: torch.device) -> dict[str, torch.Tensor]:
         """The one tensor of each of these shared slots. Where there is none yet, `settings` has its first value."""
 
+    @abc.abstractmethod
+    def state(self, index: int) -> dict[str, Any]:
+        """The caller's own dict, of which `states` may have a copy."""
+
     def without_state(self, indices: list[int]) -> list[int]:
         """Those of these parameters that are plain tensors, and are still to get their first state."""
         return []

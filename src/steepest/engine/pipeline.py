@@ -7,9 +7,9 @@ from typing import NamedTuple, cast
 import torch
 
 from steepest import graph, ops, reductions
-from steepest.engine import codecs, storage
+from steepest.engine import average, codecs, storage
 from steepest.engine.clipping import Clipping, GradStats
-from steepest.engine.entries import EMA, EMA_STARTED, GRAD, PARAM, RESIDUAL, STEP, Form, SlotSpec, Table
+from steepest.engine.entries import EMA, GRAD, PARAM, RESIDUAL, STEP, Form, SlotSpec, Table
 from steepest.graph import Kind, Level, Node, TraceError, Value
 from steepest.rules import Rule, Slot
 from steepest.rules.base import INT4
@@ -40,6 +40,7 @@ class Pipeline:
     first_values: tuple[tuple[str, Value], ...]  # of the slots that declare a number to start from
     lazy: bool
     ema_warmup: bool
+    by_rows: bool = False  # whether it runs on looked-up rows, whose average has caught up already
     by_blocks: bool = False  # whether the gradient -0.0 marks an element that only shares a block with looked-up ones
 
     @staticmethod
@@ -52,7 +53,7 @@ class Pipeline:
         differentiable: bool = False,
         skippable: bool = False,
         lazy: bool = False,
-        ema_warmup: bool = False,
+        ema_warmup: bool = True,
     ) -> "Pipeline":
         """`skippable`: whether the state may come from a step that was skipped."""
         declared, divisors = rule.slots().items(), rule._divisors()
@@ -84,7 +85,7 @@ class Pipeline:
 
     def with_table(self, table: Table) -> "Pipeline":
         storage = self.state_dtype, self.rounding, self.differentiable
-        switches = self.lazy, self.ema_warmup, self.by_blocks
+        switches = self.lazy, self.ema_warmup, self.by_rows, self.by_blocks
         return Pipeline(self.rule, table, self.clipping, self.ema_decay, *storage, self.first_values, *switches)
 
     def shape(self, key: str, part: Sequence[int], whole: Sequence[int]) -> tuple[int, ...]:
@@ -114,14 +115,14 @@ class Pipeline:
             if name in state:
                 state[name] = ops.where(1 / old[STEP] < 0, value, state[name])  # only for the count UNSTARTED
         new_param, slots = self._checked(self.rule.update(param, grad, state, step))
-        averaged, idle = self._averaged(param, new_param, old, step), None
+        idle = None
         if self.by_blocks:
             idle = (old[GRAD] == 0) & (1 / old[GRAD] < 0)
             new_param = ops.where(idle, param, new_param)
-            slots, averaged = self._spared(idle, state, slots), self._spared(idle, old, averaged)
+            slots = self._spared(idle, state, slots)
         noise = storage.Noise(info.seed, step, info.index, old[GRAD])
         stored = self._encoded(new_param, slots, forms, old, info, noise, idle)
-        return {STEP: step, **averaged, **stored}, decision.skipped
+        return {STEP: step, **self._averaged(old), **stored}, decision.skipped
 
     def _spared(self, idle: Value, old: Mapping[str, Value], new: Mapping[str, Value]) -> dict[str, Value]:
         return {key: ops.where(idle, old[key], x) if self.level(key) is Level.ELEMENT else x for key, x in new.items()}
@@ -134,17 +135,14 @@ class Pipeline:
         coded_squares = any(slot.holds == "squared" and form[0].codec is not None for slot, form in forms.items())
         return capped(grad, dtype) if coded_squares else grad
 
-    def _averaged(self, before: Value, after: Value, old: Mapping[str, Value], step: Value) -> dict[str, Value]:
+    def counted(self, old: Mapping[str, Value]) -> dict[str, Value]:
+        """The scalars of the average after this step, whether or not the parameter takes it."""
+        return average.counted(old, self.ema_decay, self.ema_warmup, self.rule._moves_weights())
+
+    def _averaged(self, old: Mapping[str, Value]) -> dict[str, Value]:
         if self.ema_decay is None:
             return {}
-        # Until a step moves the weights, the average is whatever they are. torch.distributed.checkpoint takes a step
-        # at rate 0 to make the state, and only then loads the weights.
-        started = old[EMA_STARTED] > 0
-        decay = ops.minimum(self.ema_decay, (1 + step) / (10 + step)) if self.ema_warmup else self.ema_decay
-        return {
-            EMA: ops.lerp(ops.where(started, old[EMA], before), after, 1 - decay),
-            EMA_STARTED: ops.where(started | self.rule._moves_weights(), 1, 0),
-        }
+        return self.counted(old) | ({} if self.by_rows else {EMA: average.taken_in(old, old[PARAM])})
 
     def _encoded(
         self,

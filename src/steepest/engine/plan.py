@@ -10,6 +10,7 @@ import torch
 
 from steepest.backends import torch as torch_backend
 from steepest.engine import (
+    average,
     batches,
     eager,
     fused,
@@ -25,6 +26,7 @@ from steepest.engine import (
 )
 from steepest.engine.clipping import Clipping, GradStats
 from steepest.engine.early_stores import with_early_stores
+from steepest.engine.entries import EMA_ROWS
 from steepest.engine.findings import Findings
 from steepest.engine.inputs import Inputs
 from steepest.engine.meetings import Peers
@@ -78,7 +80,7 @@ class Plan:
     def reset(self) -> None:
         """Forget every row and setting."""
         self.settings: Sequence[Settings] = ()
-        self.clipping, self._differentiable = Clipping(), False
+        self.clipping, self._differentiable, self.is_averaged = Clipping(), False, False
         self._structures: list[Hashable] = []
         self._numbers: list[Value] = []
         self._starts = [0]  # of each group's numbers
@@ -121,7 +123,7 @@ class Plan:
             self._structures, self._launchers = structures, None
         self.settings = settings
         self.clipping = settings[0].clipping if settings else Clipping()
-        self._differentiable = differentiable
+        self._differentiable, self.is_averaged = differentiable, any(group.table.averaged for group in settings)
         self.renew_numbers()
 
     def renew_numbers(self) -> None:
@@ -133,6 +135,7 @@ class Plan:
     def step(self, inputs: Inputs, loss_scale: Value = 1.0, found_inf: Value = 0.0) -> None:
         """Step every parameter that has a gradient. After an exception, the caller must `reset` the plan."""
         changed = self._changed(inputs)
+        tables: dict[int, sparse.Taken] = {}
         if changed or self._sparse.ways:
             changed, tables = self._with_stand_ins(changed, inputs)
         unwatched = self._patch(changed, inputs) if changed else {}
@@ -154,7 +157,7 @@ class Plan:
             launchers.measure(clipping.by_tensor)
         self._last = clipping, launchers, None if launchers.count else GradStats(), {}
         has_whole_norm = launchers.count == 1 and not apart and not self._peers
-        if not has_whole_norm or clipping.loss_scaled or self._lockstep:
+        if not has_whole_norm or clipping.loss_scaled or self._lockstep or (tables and self.is_averaged):
             with torch.set_grad_enabled(self._differentiable):
                 grads = {index: each.grad for index, each in apart.items() if clipping.needs_norm}
                 norms = dict(zip(grads, torch_backend.tensor_norms(list(grads.values())), strict=True))
@@ -165,6 +168,8 @@ class Plan:
                     norms = self._peers.wholes(Findings(clipping, stats, launchers.measured(), norms).scaled_norms())
                     launchers.set_norms(norms)
                 self._last = clipping, launchers, None if launchers.count else stats, norms
+                if averaged := {i: x for i, x in tables.items() if self.settings[self._groups[i]].table.averaged}:
+                    self._sparse.catch_up(averaged, inputs, self.skips())
                 self._step_the_rest(inputs, apart, stats, norms)
         launchers.run()
 
@@ -234,6 +239,10 @@ class Plan:
         stats = stats.on(next(devices, torch.device("cpu"))) if stats else launchers.stats()
         return Findings(clipping, stats, launchers.measured() if with_rows and clipping.needs_norm else [], norms)
 
+    def skips(self) -> Findings | None:
+        """The findings that tell what the last step skipped. None where it cannot have."""
+        return self.findings(with_rows=self.clipping.by_tensor) if self.clipping.may_skip else None
+
     def _forget(self, indices: list[int]) -> None:
         for index in indices:
             del self._rows[index]
@@ -260,6 +269,9 @@ class Plan:
             routing.warn(operands.name, rows[index].route, self.warned)
 
         inputs.commit()
+        for index in checked if self.is_averaged else ():
+            if ways.get(index, Way.DENSE) is Way.DENSE and EMA_ROWS in inputs.state(index):  # all rows will change
+                average.catch_up(inputs.state(index), inputs.params[index].detach())
         if not rows.items() <= self._rows.items():
             self._rows |= rows
             self._launchers = None

@@ -3,6 +3,7 @@
 With a stand-in, a table is checked, watched and given its state like any other parameter.
 """
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -11,8 +12,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from steepest.backends.lookups import Lookups
 from steepest.backends.torch import as_real
-from steepest.engine import lookups, probe, routing
-from steepest.engine.entries import EMA, EMA_STARTED, STEP
+from steepest.engine import average, lookups, probe, routing
+from steepest.engine.entries import EMA, EMA_STEPS, STEP
+from steepest.engine.findings import Findings
 from steepest.engine.inputs import Inputs
 from steepest.engine.operands import Operands, Route, Way
 from steepest.engine.pipeline import Pipeline
@@ -97,13 +99,24 @@ class SparseGrads:
 
     def start(self, index: int, pipeline: Pipeline, inputs: Inputs) -> None:
         """Until a table's first real step, a dense one would renew some entries in all rows. A lazy one cannot."""
-        copies = pipeline.rule._copies_of_weights() + [(EMA, EMA_STARTED)] * pipeline.table.averaged
+        copies = pipeline.rule._copies_of_weights() + [(EMA, EMA_STEPS)] * pipeline.table.averaged
         firsts = [(key, flag, inputs.params[index]) for key, flag in copies]
         firsts += [(key, STEP, value) for key, value in pipeline.first_values if pipeline.clipping.may_skip]
-        state = inputs.states[inputs.state_indices([index])[0]] if firsts else {}
+        state = inputs.state(index) if firsts else {}
         for key, flag, value in firsts:
             if key in state and not self._is_set(state[flag]):
                 as_real(state[key]).copy_(as_real(value) if isinstance(value, torch.Tensor) else value)
+
+    @torch.no_grad()
+    def catch_up(self, tables: Mapping[int, Taken], inputs: Inputs, skips: Findings | None) -> None:
+        """Bring the average of the looked-up rows up to date, before they change."""
+        flags = skips.skipped(tables) if skips else torch.zeros(len(tables), dtype=torch.bool, device="cpu")
+        for index, skipped in zip(tables, flags.tolist() if flags.is_cpu else flags, strict=True):
+            (_, grad, found), weights, state = tables[index], inputs.params[index], inputs.state(index)
+            if skipped is not True:
+                rows = found.keys // math.prod(grad.shape[1 : grad.sparse_dim()])
+                rows = rows.unique_consecutive() if rows.is_cpu else rows.clamp(max=len(weights) - 1)
+                average.catch_up_rows(state, weights, rows, skipped)
 
     def _is_set(self, flag: torch.Tensor) -> bool:
         """A GPU is waited for only until it is."""

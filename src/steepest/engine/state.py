@@ -11,9 +11,21 @@ import torch
 
 from steepest.backends.llvm import team
 from steepest.backends.torch import as_real
-from steepest.engine import coding, layout
+from steepest.engine import average, coding, layout
 from steepest.engine.codecs import CODED, WIDTHS
-from steepest.engine.entries import EMA, EMA_STARTED, RESIDUAL, STEP, UNSTARTED, Entry, Form, SlotSpec, Table
+from steepest.engine.entries import (
+    EMA,
+    EMA_SHARE,
+    EMA_STEPS,
+    EMA_TIME,
+    RESIDUAL,
+    STEP,
+    UNSTARTED,
+    Entry,
+    Form,
+    SlotSpec,
+    Table,
+)
 from steepest.engine.pipeline import Pipeline
 from steepest.graph import Level, Value, widest_float
 from steepest.rules import Slot
@@ -124,7 +136,7 @@ class FirstState:
     """Makes the first values of entries, for parameters of the dtype, device and range of sizes of `like`."""
 
     def __init__(self, like: torch.Tensor, pipeline: Pipeline, whole: torch.Size) -> None:
-        self._pipeline, self._device, self._wide = pipeline, like.device, _at_least_float32(like)
+        self._pipeline, self._device = pipeline, like.device
         self._count = _scalar(UNSTARTED if pipeline.clipping.may_skip else 0, like, copy=False)
         self._is_compensated = _is_compensated(like, pipeline)
         table, declared = pipeline.table, pipeline.rule.slots()
@@ -161,7 +173,7 @@ class FirstState:
             if not (entries and table.found(slot, entries)):
                 made.update(make(param, whole))
         if table.averaged and EMA not in entries:
-            made[EMA], made[EMA_STARTED] = param.to(self._wide, copy=True), _scalar(0, param, copy=False)
+            made.update(first_average(param, self._pipeline))
         if self._is_compensated and RESIDUAL not in entries:
             made[RESIDUAL] = torch.zeros_like(param, dtype=table.entries[RESIDUAL].dtype)
         if not entries:
@@ -199,6 +211,11 @@ def fresh(param: torch.Tensor, pipeline: Pipeline) -> Tensors:
     return FirstState(param, pipeline.at(param.shape), param.shape).completed(param, {}, param.shape)
 
 
+def first_average(param: torch.Tensor, pipeline: Pipeline) -> Tensors:
+    scalars = EMA_STEPS, EMA_SHARE, *[EMA_TIME] * pipeline.lazy
+    return {EMA: param.to(_at_least_float32(param), copy=True)} | {key: _scalar(0, param, False) for key in scalars}
+
+
 def first_shared(name: str, pipeline: Pipeline, device: torch.device) -> torch.Tensor:
     init: Value = pipeline.rule.slots()[name].init
     first = init.reshape(()).to(device) if isinstance(init, torch.Tensor) else init
@@ -230,7 +247,12 @@ def converted(
             entries.update(_in_form(slot, dtypes, table, state, param, copy))
     if table.averaged and state.get(EMA) is not None:
         entries[EMA] = _like(param, state[EMA], _at_least_float32(param), copy)
-        entries[EMA_STARTED] = _scalar(state.get(EMA_STARTED, 1), param, copy)
+        entries[EMA_STEPS] = steps = _scalar(state.get(EMA_STEPS, 1), param, copy)
+        if (share := state.get(EMA_SHARE)) is None:  # a checkpoint has it only where the decay has changed since
+            share = average.share_at(abs(steps), pipeline.ema_decay, pipeline.ema_warmup) if EMA_STEPS in state else 0
+        entries[EMA_SHARE] = _scalar(share, param, copy)
+        if pipeline.lazy or EMA_TIME in state:
+            entries[EMA_TIME] = _scalar(state.get(EMA_TIME, 0), param, copy)
     if _is_compensated(param, pipeline) and state.get(RESIDUAL) is not None:
         entries[RESIDUAL] = _like(param, state[RESIDUAL], table.entries[RESIDUAL].dtype, copy)
     return entries

@@ -12,7 +12,7 @@ from steepest import graph, whole
 from steepest.engine import fields
 from steepest.engine.clipping import GradStats
 from steepest.engine.cutting import Cutter
-from steepest.engine.entries import EMA, EMA_STARTED, GRAD, PARAM, STEP, Table
+from steepest.engine.entries import EMA, EMA_SHARE, EMA_STEPS, GRAD, PARAM, STEP, Table
 from steepest.engine.operands import Operands
 from steepest.engine.pipeline import Pipeline, TensorInfo, arithmetic_dtype
 from steepest.engine.procedure import Procedure
@@ -82,8 +82,8 @@ class Settings:
         if operands.dtypes()[GRAD].itemsize < 4:
             operands = operands._replace(grad=torch.empty(0, dtype=torch.float32, device="cpu"))
         is_coded = self.table.has_codes(operands.state)
-        procedure = (self._by_blocks if is_coded else self).procedure(operands)
-        if procedure.is_elementwise or (self.can_step_rows(operands.param) and not (is_coded or operands.shard)):
+        procedure = (self._for_blocks if is_coded else self._for_rows).procedure(operands)
+        if self.can_step_rows(operands.param) and (procedure.is_elementwise or not (is_coded or operands.shard)):
             return procedure
         raise RuntimeError(
             f"{type(self.pipeline.rule).__name__} does not support the sparse gradient of {operands.name}, even with "
@@ -94,18 +94,23 @@ class Settings:
         """Whether the rule's step of a row needs nothing of the others, or of the whole."""
         if (shape := param.shape) not in self._by_rows:
             procedure = self.outline(shape, param.device)
-            self._by_rows[shape] = procedure.is_elementwise or (len(shape) > 1 and procedure.is_rowwise)
+            is_rowwise = procedure.is_elementwise or (len(shape) > 1 and procedure.is_rowwise)
+            self._by_rows[shape] = is_rowwise and self.pipeline.rule._can_be_lazy()
         return self._by_rows[shape]
 
     @functools.cached_property
-    def _by_blocks(self) -> "Settings":
-        return Settings(dataclasses.replace(self.pipeline, by_blocks=True))
+    def _for_rows(self) -> "Settings":
+        return Settings(dataclasses.replace(self.pipeline, by_rows=True))
+
+    @functools.cached_property
+    def _for_blocks(self) -> "Settings":
+        return Settings(dataclasses.replace(self.pipeline, by_rows=True, by_blocks=True))
 
     def outline(self, shape: Sequence[int], device: torch.device) -> Procedure:
         """That of any parameter of `shape`, but for how its tensors are stored."""
         table = self.table_at(shape)
         keys = [GRAD, PARAM, STEP, *(slot.name for slot in table.slots if not slot.shared)]
-        keys += [EMA, EMA_STARTED] if table.averaged else []
+        keys += [EMA, EMA_STEPS, EMA_SHARE] if table.averaged else []
         return self._procedure(table, tuple([(key, torch.float32) for key in keys]), tuple(shape), device)
 
     def _procedure(self, table: Table, dtypes: _Dtypes, shape: tuple[int, ...], device: torch.device) -> Procedure:

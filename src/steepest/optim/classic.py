@@ -1,6 +1,5 @@
 """torch's other optimizers. Each class gives its rule the signature of torch's class."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, no_grad
@@ -8,7 +7,6 @@ from torch.nn.parameter import is_lazy
 from typing_extensions import Unpack
 
 from steepest import rules
-from steepest.engine.entries import EMA, EMA_STARTED
 from steepest.optim.configured import configurable
 from steepest.optim.inputs import named_params
 from steepest.optim.optimizer import Optimizer, Params
@@ -67,6 +65,8 @@ class Adagrad(Optimizer):
         **options: Those of every `Optimizer`.
     """
 
+    _saves_first_states = True  # torch's class expects state for every parameter
+
     def __init__(
         self,
         params: Params,
@@ -89,26 +89,16 @@ class Adagrad(Optimizer):
         )
         super().__init__(params, rule, foreach=foreach, differentiable=differentiable, fused=fused, **options)
 
+    @no_grad()
     def share_memory(self) -> None:
         """Make the state now, in shared memory, for processes that step the same parameters."""
-        for param, entries in self._first_states().values():
-            self.state[param].update(entries)
+        maker, pipelines = StateMaker(), [pipeline_of(rules.Adagrad, group) for group in self._groups()]
+        for name, group, param in named_params(self.param_groups):
+            if not is_lazy(param):
+                self.state[param].update(maker.complete(name, param, self.state[param], pipelines[group]).entries)
         for entries in self.state.values():
             for tensor in entries.values():
                 tensor.share_memory_()
-
-    def state_dict(self) -> dict[str, Any]:
-        """With first values for parameters that have not been stepped: torch's class expects state for all."""
-
-        def fill(_: object, state_dict: dict[str, Any]) -> None:
-            keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-            for index, (_, entries) in self._first_states().items():
-                state_dict["state"][keys[index]] = {
-                    key: value for key, value in entries.items() if key not in (EMA, EMA_STARTED)
-                }
-
-        with self.register_state_dict_post_hook(fill, prepend=True):
-            return super().state_dict()
 
     def torch_state_dict(self) -> dict[str, Any]:
         """With `rowwise`, every element gets its row's sum."""
@@ -118,17 +108,6 @@ class Adagrad(Optimizer):
                 if (state := saved["state"].get(key)) is not None:
                     state["sum"] = state.pop("sum" if param.ndim > 1 else "vector_sum").expand_as(param).clone()
         return saved
-
-    @no_grad()
-    def _first_states(self) -> dict[int, tuple[Tensor, Mapping[str, Tensor]]]:
-        """By index, each parameter that has not been stepped, and the state that it would start with."""
-        maker = StateMaker()
-        pipelines = [pipeline_of(rules.Adagrad, group) for group in self._groups()]
-        return {
-            index: (param, maker.complete(name, param, None, pipelines[group]).entries)
-            for index, (name, group, param) in enumerate(named_params(self.param_groups))
-            if not self.state.get(param) and not is_lazy(param)
-        }
 
 
 @configurable

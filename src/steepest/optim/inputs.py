@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from steepest.engine import layout, routing
+from steepest.engine.entries import EMA
 from steepest.engine.inputs import Inputs
 from steepest.engine.operands import Operands
 from steepest.engine.tracing import Settings
@@ -69,6 +70,7 @@ class GroupInputs(Inputs):
         super().__init__(members.params, list(map(_grad, members.params)), list(states), list(states.values()))
         self._members, self._groups, self._states, self._settings = members, groups, states, settings
         self._made: dict[int, tuple[int, Completed]] = {}  # by the parameter's id, after its index
+        self.has_new_average = False
         if members.sharded:
             self._take_local_parts()
 
@@ -106,6 +108,10 @@ class GroupInputs(Inputs):
 
     def seed(self, index: int) -> int:
         return self._members.alone[1] if self._members.alone else index
+
+    def state(self, index: int) -> dict[str, Any]:
+        found: dict[str, Any] = self._states.get(self._members.params[index], {})
+        return found
 
     def without_state(self, indices: list[int]) -> list[int]:
         params, states = self._members.params, self._states
@@ -153,6 +159,7 @@ class GroupInputs(Inputs):
     def commit(self) -> None:
         for _, (param, entries, _, obsolete) in sorted(self._made.values(), key=itemgetter(0)):  # in torch's order
             own = self._states[param]
+            self.has_new_average |= EMA in entries and EMA not in own
             own.update(entries)
             for key in obsolete:
                 own.pop(key, None)

@@ -1,15 +1,17 @@
 """Optimizers beyond torch's. Their arguments are named as in their authors' packages."""
 
-import contextlib
-from collections.abc import Iterator, Set
+import functools
+from collections.abc import Mapping, Set
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from steepest import rules
+from steepest.engine.entries import TRAINING_WEIGHTS
 from steepest.interrupts import on_interrupt
-from steepest.optim import averaging, shards
+from steepest.optim import shards, swapping
 from steepest.optim.adams import Betas
 from steepest.optim.configured import configurable
 from steepest.optim.optimizer import Optimizer, Params
@@ -247,52 +249,48 @@ class ScheduleFreeAdamW(Optimizer):
         self._switch(True)
 
     def eval(self) -> None:
-        """Put the averaged weights into the model."""
+        """Put the averaged weights into the model. The optimizer keeps a copy of the others until `train()`."""
         self._switch(False)
 
-    @contextlib.contextmanager
-    def _in_eval_mode(self) -> Iterator[None]:
-        """As `eval()` and then `train()`, but the weights come back bit for bit."""
-        groups = [group for group in self._groups() if group.get("train_mode", True)]
-        left = self._with_z(groups)
-        averages = (self._switched(param, float(group["betas"][0]), train_mode=False) for group, param in left)
-        with averaging.swapped(self._stepper, [param for _, param in left], averages):
-            try:
-                _set_mode(groups, False)
-                yield
-            finally:
-                _set_mode(groups, True)
+    def _switch(self, train_mode: bool) -> None:
+        def switch() -> None:
+            for group in self.param_groups:
+                group["train_mode"] = train_mode
+            swapping.show(self._params(), self.state, self._shown())
 
-    def _with_z(self, groups: list[Group]) -> list[tuple[Group, Tensor]]:
-        return [(group, param) for group in groups for param in group["params"] if "z" in self.state.get(param, ())]
+        if any(group.get("train_mode", True) != train_mode for group in self._groups()):
+            self._find_training_weights()
+            with self._stepper.lock, on_interrupt(switch):
+                switch()
+
+    def _with_z(self, train_mode: bool | None = None) -> dict[Tensor, Group]:
+        """The parameters that have an average, each with its group; perhaps only those in one mode."""
+        groups = [group for group in self._groups() if train_mode in (None, group.get("train_mode", True))]
+        return {param: group for group in groups for param in group["params"] if "z" in self.state.get(param, ())}
 
     @torch.no_grad()
-    def _switch(self, train_mode: bool) -> None:
-        groups = [group for group in self._groups() if group.get("train_mode", True) != train_mode]
-        left = self._with_z(groups)
-        ready: dict[int, Tensor] = {}  # a tensor's new value, from before it is written until it is off the list
+    def _find_training_weights(self) -> None:
+        """Where a checkpoint of the eval mode lacks them, they follow from the average, to within a rounding."""
+        super()._find_training_weights()
+        for param, group in self._with_z(train_mode=False).items():
+            if TRAINING_WEIGHTS not in (state := self.state[param]):
+                weights = _towards_z(state, 1 - float(group["betas"][0]), shards.local(param))
+                state[TRAINING_WEIGHTS] = shards.like(param, weights.to(param.dtype))
 
-        def switch() -> None:
-            torch.clear_autocast_cache()
-            while left:
-                (group, param), index = left[-1], len(left)
-                if index not in ready:
-                    ready[index] = self._switched(param, float(group["betas"][0]), train_mode)
-                shards.local(param).copy_(ready[index])
-                left.pop()
-                del ready[index]
-            _set_mode(groups, train_mode)
+    def _shown(self) -> dict[Tensor, swapping.Shown]:
+        """Inside `ema_weights()`, the average of `ema_decay` goes first."""
+        averages = {param: self._average(param, group) for param, group in self._with_z(train_mode=False).items()}
+        return averages | super()._shown()
 
-        with self._stepper.lock, on_interrupt(switch):
-            switch()
+    def _evaluated(self) -> dict[Tensor, swapping.Shown]:
+        with_z = self._with_z().items()
+        return super()._evaluated() | {x: self._average(x, group) for x, group in with_z if group["ema_decay"] is None}
 
-    def _switched(self, param: Tensor, beta: float, train_mode: bool) -> Tensor:
-        weights, z = shards.local(param), shards.local(self.state[param]["z"])
-        wide = torch.promote_types(z.dtype, torch.promote_types(weights.dtype, torch.float32))
-        moved = weights.to(wide).lerp(z.to(wide), 1 - beta if train_mode else 1 - 1 / beta)
-        return torch.where(self.state[param]["lr_max"] > 0, moved, weights)
+    def _average(self, param: Tensor, group: Group) -> swapping.Shown:
+        return functools.partial(_towards_z, self.state[param], 1 - 1 / float(group["betas"][0]))
 
 
-def _set_mode(groups: list[Group], train_mode: bool) -> None:
-    for group in groups:
-        group["train_mode"] = train_mode
+def _towards_z(state: Mapping[str, Any], share: float, weights: Tensor) -> Tensor:
+    z = shards.local(state["z"])
+    wide = torch.promote_types(z.dtype, torch.promote_types(weights.dtype, torch.float32))
+    return torch.where(state["lr_max"] > 0, weights.to(wide).lerp(z.to(wide), share), weights)

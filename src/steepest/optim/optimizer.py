@@ -1,9 +1,9 @@
 """The optimizer class: any rule, with every option."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any, TypeAlias, TypeVar, overload
 
@@ -13,9 +13,10 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from steepest.backends import torch as torch_backend
 from steepest.engine import fields, norms, routing
-from steepest.engine.entries import EMA
+from steepest.engine.entries import EMA, TRAINING_WEIGHTS
 from steepest.graph import Value
-from steepest.optim import averaging, configured, explain, options, rates, shards
+from steepest.interrupts import on_interrupt
+from steepest.optim import averaging, configured, explain, fsdp, options, rates, shards, swapping
 from steepest.optim.checkpoint import convert, origin
 from steepest.optim.group_reader import MissingSetting
 from steepest.optim.inputs import named_params
@@ -23,6 +24,7 @@ from steepest.optim.options import Group, Options
 from steepest.optim.ranks import Ranks
 from steepest.optim.replicas import check_has_work
 from steepest.optim.report import StepReport
+from steepest.optim.resting import Resting
 from steepest.optim.stepper import Stepper
 from steepest.rules import Rule
 
@@ -70,12 +72,12 @@ class Optimizer(torch.optim.Optimizer):
         clip_by (str): `"model"`, the default; or `"tensor"`: those three judge each gradient by its own norm, and
             clip or skip that one alone. That works under `step_in_backward`.
         ema_decay (float | None): Keep a moving average of the weights, for `ema_weights()` and `ema_state_dict()`.
-        ema_warmup (bool): At a parameter's step t, the average's decay is `min(ema_decay, (1 + t) / (10 + t))`.
+        ema_warmup (bool): At step t, the average's decay is `min(ema_decay, (1 + t) / (10 + t))`. On by default.
         state_dtype (torch.dtype | None): `torch.float32`, `torch.bfloat16`, `torch.int8` or `torch.int4`. By default
             the parameter's, but float32 for float16.
         rounding (str): Of 16-bit weights: `"stochastic"`, the default; `"nearest"`; or `"compensated"`, which keeps
             16 more bits of each in the state.
-        lazy (bool): Take sparse gradients, and leave the rows that they lack alone: no decay, momentum or average.
+        lazy (bool): Take sparse gradients, and leave the rows that they lack alone: no decay or momentum.
         backend (str): `"auto"`, `"llvm"`, `"triton"` or `"torch"`. Asking for one that cannot run here is an error.
         norm_group (ProcessGroup | None): Ranks that each give their optimizer another part of the model. The norm is
             summed over them.
@@ -88,6 +90,7 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     _requested: Set[str] = frozenset()  # the options that the caller turned on, and that no checkpoint turns off
+    _saves_first_states = False  # for the parameters that have not been stepped
 
     def __init__(
         self,
@@ -137,14 +140,27 @@ class Optimizer(torch.optim.Optimizer):
         if overrides := {name: settings.pop(name) for name in own if name in settings}:
             rule = dataclasses.replace(rule, **overrides)
         unsaid = [name for name, off in options.OPTIONAL.items() if _is(settings.get(name, ...), off)]
-        if rule._is_lazy() and "lazy" in unsaid:  # which is refused with the groups
-            unsaid.remove("lazy")
+        said = {"ema_warmup", *["lazy"] * rule._is_lazy()}  # which the groups may refuse
+        unsaid = [name for name in unsaid if name not in said]
         return rule, flags, {name: value for name, value in settings.items() if name not in unsaid}
 
     def __getstate__(self) -> dict[str, Any]:
         own = ("_stepper", "_requested", "_step_supports_amp_scaling")
-        found = super().__getstate__() | {name: getattr(self, name) for name in own if hasattr(self, name)}
-        return found | {"state": defaultdict(dict, averaging.apart(self.state))} if self._stepper.averaging else found
+        return super().__getstate__() | {name: getattr(self, name) for name in own if hasattr(self, name)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Of a pickle, a copy or a checkpoint that has been read."""
+        super().__setstate__(state)
+        if "_stepper" in state:
+            convert.upgrade(self.defaults, self.param_groups, self.state, self._stepper.rule)
+        self._stepper.resting, self._stepper.resumed = Resting(), None
+        shown = self._shown()
+        saved_inside = [x for x in self._params() if TRAINING_WEIGHTS in self.state.get(x, ()) and x not in shown]
+        if weights := {param: self.state[param].pop(TRAINING_WEIGHTS) for param in saved_inside}:
+            self._stepper.resumed = swapping.Resumed(weights, self._evaluated())
+
+    def _params(self) -> list[torch.Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
 
     def _groups(self) -> list[Group]:
         """`param_groups`. Those that were assigned, such as torch's, first get the settings that they lack."""
@@ -232,6 +248,9 @@ class Optimizer(torch.optim.Optimizer):
         """Raise unless the model holds the weights that `groups` train."""
         if self._stepper.averaging:
             raise RuntimeError("step() was called inside ema_weights(), where the model holds the average")
+        if resumed := self._stepper.resumed:
+            resumed.finish()
+            self._stepper.resumed = None
 
     @property
     def last_step(self) -> StepReport:
@@ -250,7 +269,7 @@ class Optimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def grad_norm(self) -> torch.Tensor:
         """The L2 norm of all the gradients as they are now, summed in float64. With shards, every rank must call it."""
-        params = [param for group in self.param_groups for param in group["params"]]
+        params = self._params()
         ranks = Ranks.of(params, self._stepper.norm_group)
         buckets: list[list[torch.Tensor]] = [[] for _ in range(ranks.buckets if ranks else 1)]
         for param in params:
@@ -270,16 +289,22 @@ class Optimizer(torch.optim.Optimizer):
     def ema_weights(self) -> Iterator[None]:
         """Inside the block the model holds the averaged weights; afterwards its own again, bit for bit.
 
-        A weight of 32 bits or more trades places with its average, so an edit of it inside is an edit of the average.
-        Buffers, such as BatchNorm's statistics, are not averaged.
+        The block keeps a copy of the training weights. Buffers, such as BatchNorm's statistics, are not averaged.
         """
-        with averaging.shown(self._stepper, self._averaged()):
+        self._averaged()
+        with self._averages_shown():
             yield
 
     def ema_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
-        """`model.state_dict()` with the averaged weights, in their parameters' dtypes. The model is not touched."""
+        """`model.state_dict()` with the averaged weights, in their parameters' dtypes. The model stays as it is."""
         with self._stepper.lock:
-            return averaging.state_dict(model, self._averaged())
+            states = self._averaged()
+            if any(map(fsdp.is_flattened, states)):  # only the model can put its tensors together again
+                with self._averages_shown():
+                    return copy.deepcopy(model.state_dict())
+            fsdp.reshard(states)
+            self._find_training_weights()
+            return averaging.state_dict(model, states)
 
     def _averaged(self) -> averaging.States:
         groups = [group for group in self._groups() if group["ema_decay"] is not None]
@@ -287,19 +312,52 @@ class Optimizer(torch.optim.Optimizer):
             raise RuntimeError("there is no average of the weights: pass ema_decay to the optimizer")
         return {param: self.state[param] for _, _, param in named_params(groups) if EMA in self.state.get(param, ())}
 
+    @contextlib.contextmanager
+    def _averages_shown(self) -> Iterator[None]:
+        was_inside = self._stepper.averaging
+
+        def show(is_inside: bool) -> None:
+            with self._stepper.lock:
+                self._stepper.averaging = is_inside
+                swapping.show(self._params(), self.state, self._shown())
+
+        self._find_training_weights()
+        with on_interrupt(lambda: show(was_inside)):  # or by an error in the caller's block
+            show(True)
+            yield
+            show(was_inside)
+
+    def _find_training_weights(self) -> None:
+        """After a load, they may be neither in the model nor in the state."""
+        if self._stepper.resumed:
+            self._stepper.resumed.check()
+
+    def _shown(self) -> dict[torch.Tensor, swapping.Shown]:
+        """What the model is to hold now in place of its training weights. Frozen ones without state are left alone."""
+        evaluated = self._evaluated() if self._stepper.averaging else {}
+        return {param: shown for param, shown in evaluated.items() if param.requires_grad or self.state.get(param)}
+
+    def _evaluated(self) -> dict[torch.Tensor, swapping.Shown]:
+        """What each parameter holds inside `ema_weights()`."""
+        return {
+            param: functools.partial(averaging.of, {} if group["ema_decay"] is None else self.state.get(param, {}))
+            for group in self._groups()
+            for param in group["params"]
+            if not torch.nn.parameter.is_lazy(param)
+        }
+
     def explain(self) -> str:
         """Which back end serves which parameters, why any is not fused, and the bytes of state."""
         return explain.explain(type(self).__name__, self._stepper, self._groups(), self.state)
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint in torch's layout, which loads with `weights_only=True`."""
-        self._groups()
+        stepper, groups = self._stepper, self._groups()
 
         def on_its_way(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-            self._stepper.template.give_out(saved["state"], self.state)
-            if self._stepper.averaging:
-                saved["state"] = averaging.apart(saved["state"])
-            return convert.portable(saved)
+            saved = convert.written(saved, stepper.rule, groups, stepper.averaging, self._saves_first_states)
+            stepper.template.give_out(saved["state"], self.state)
+            return saved
 
         # Ahead of the user's hooks, which may change the layout.
         with self.register_state_dict_post_hook(on_its_way, prepend=True):
@@ -311,11 +369,14 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take a copy of a checkpoint of this class or torch's. If it does not fit, raise and change nothing."""
+        if self._stepper.averaging:
+            raise RuntimeError("load_state_dict() was called inside ema_weights(), which would undo it at its end")
         state_dict = state_dict.copy()
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
         own = self._receiving(state_dict.get("param_groups", ()))
-        groups, state = convert.read(state_dict, self._stepper.rule, own, self._requested, self._stepper.template)
+        with torch.inference_mode(False):  # later steps write to it
+            groups, state = convert.read(state_dict, self._stepper.rule, own, self._requested, self._stepper.template)
         with self._stepper.lock:
             self.__setstate__({"state": state, "param_groups": groups})
         # A group added later must agree with the others on these.

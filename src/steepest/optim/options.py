@@ -41,7 +41,7 @@ DEFAULTS: Group = {
     "rounding": "stochastic",
 }
 """The options that are keys of every group."""
-OPTIONAL: Group = {"skip_above": None, "clip_by": "model", "ema_warmup": False, "lazy": False}
+OPTIONAL: Group = {"skip_above": None, "clip_by": "model", "ema_warmup": True, "lazy": False}
 """The options that are keys only of the groups that were given them. A rule's own field of such a name goes first."""
 OF_ALL_GROUPS = ("max_grad_norm", "skip_nonfinite", "skip_above", "clip_by")
 """The options on which every group must agree."""
@@ -49,7 +49,7 @@ UNSAVED = ("backend", "norm_group", "replica_group")
 """The options that belong to the machine."""
 
 
-_OFF = DEFAULTS | OPTIONAL | {"differentiable": False, "fused": None}
+_OFF = DEFAULTS | OPTIONAL | {"ema_warmup": False, "differentiable": False, "fused": None}
 _STATE_DTYPES = (None, *reversed(WIDTHS))
 
 
@@ -145,7 +145,7 @@ def check_effects(rule: type[Rule], groups: Sequence[Mapping[str, Any]]) -> None
         raise ValueError(
             "clip_by='tensor' has nothing to judge by: pass max_grad_norm, skip_nonfinite or skip_above too"
         )
-    warmed = [group for group in groups if optional(rule, group, "ema_warmup")]
+    warmed = [group for group in groups if "ema_warmup" in group and optional(rule, group, "ema_warmup")]
     if warmed and all(group["ema_decay"] is None for group in warmed):
         raise ValueError("ema_warmup=True has no average to warm up: pass ema_decay too")
     tables = [

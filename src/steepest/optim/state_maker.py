@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from steepest.engine import state
+from steepest.engine import average, state
 from steepest.engine.pipeline import Pipeline
 from steepest.optim import sharded_state, shards
 
@@ -51,6 +51,7 @@ class StateMaker:
         general, pipeline = pipeline.table, self._at(pipeline, param.shape)
         table, part, whole = pipeline.table, shards.local(param), param.shape
         state.check_keys(name, old or (), general, table, whole)
+        average.check_rows(name, old or {}, part)
         given, kept = {key: value for key, value in old.items() if key in table.entries} if old else {}, {}
         if given:
             local = sharded_state.to_local(name, param, given, table)

@@ -18,6 +18,8 @@ from steepest.optim.inputs import GroupInputs, Members, StaleMembers
 from steepest.optim.options import Group
 from steepest.optim.replicas import check_agreement
 from steepest.optim.report import StepReport, report_of
+from steepest.optim.resting import Resting
+from steepest.optim.swapping import Resumed
 from steepest.rules import Rule
 
 _params_of = itemgetter("params")
@@ -31,6 +33,8 @@ class Stepper:
         self.rule, self.backend, self.norm_group, self.replica_group = rule, backend, norm_group, replica_group
         self.in_backward = False
         self.averaging = False  # inside ema_weights()
+        self.resumed: Resumed | None = None  # until the first step after a checkpoint that was saved there
+        self.resting: Resting | None = Resting()  # None: no group had an average at the last step
         self.template = Template()
         self.lock = threading.RLock()  # a plan's tables serve one step at a time
         self.plan = Plan(backend, warned=set(), replicas=None if replica_group is None else Axis(replica_group))
@@ -61,13 +65,24 @@ class Stepper:
 
     def step(self, groups: list[Group], states: dict[Any, Any], loss_scale: Value, found_inf: Value) -> None:
         """The caller holds the lock."""
+        if torch.is_inference_mode_enabled() and not any(p.is_inference() for each in groups for p in each["params"]):
+            with torch.inference_mode(False), torch.no_grad():  # what it makes must serve later steps too
+                return self.step(groups, states, loss_scale, found_inf)
+        grad_mode = torch.is_grad_enabled()
         try:
             self._reader.read(groups, loss_scale is not None or found_inf is not None)
             members = self._current_members(groups)
             if self.replica_group is not None:
                 check_agreement(self.replica_group, members.params)
+            if self.resting or self.plan.is_averaged:
+                resting = self.resting or Resting()
+                resting.before_step(self.plan, members, states)
+                self.resting = resting if self.plan.is_averaged else None
             inputs = GroupInputs(members, groups, states, self.plan.settings)
             self.plan.step(inputs, 1.0 if loss_scale is None else loss_scale, 0.0 if found_inf is None else found_inf)
+            if self.resting:
+                early = {each._last_params[0] for each in self._early} if self._is_begun else ()
+                self.resting.after_step(self.plan, members, states, inputs, early)
             self._last_params = members.params
             if self._early:
                 self._early, self._is_begun = self._early if self._is_begun else [], False
@@ -75,6 +90,7 @@ class Stepper:
             self._reset()
             self.step(groups, states, loss_scale, found_inf)
         except BaseException:  # the plan may be half patched
+            torch.set_grad_enabled(grad_mode)  # an interrupt can come between a `with` and its block
             self._reset()
             raise
 

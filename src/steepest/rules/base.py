@@ -111,6 +111,10 @@ class Rule(abc.ABC):
         """Whether it is, whatever the option says."""
         return False
 
+    def _can_be_lazy(self) -> bool:
+        """Whether it still does its job if the rows without a gradient are left out."""
+        return True
+
     def _divisors(self) -> Mapping[str, str]:
         """For each momentum that a step divides by another slot, or by its root, that slot. Checkpoints rely on it."""
         return {}

@@ -48,5 +48,5 @@ class ScheduleFreeAdamW(Rule):
         param = ops.lerp(param, z, share) - lr * (1 - beta1 * (1 - share)) * direction
         return param, {"lr_max": lr_max, "weight_sum": weight_sum, "z": z - lr * direction, "exp_avg_sq": variance}
 
-    def _copies_of_weights(self) -> list[tuple[str, str]]:
-        return [("z", "lr_max")]
+    def _can_be_lazy(self) -> bool:
+        return False  # the average of a row at rest moves on, and so do the weights that the model would look up

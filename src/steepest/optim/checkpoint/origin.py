@@ -10,8 +10,10 @@ import torch
 from steepest.optim.options import Group
 from steepest.rules import Rule
 
-VERSION = 1
+VERSION = 2
 FORMAT, ALGORITHM = "steepest_format", "steepest_algorithm"
+INSIDE = ", saved inside ema_weights()"
+"""Follows the algorithm's name, where even a loader that drops the training weights finds it."""
 
 
 def stamp(rule: type[Rule]) -> Group:
@@ -24,7 +26,7 @@ def checked(group: Mapping[str, Any], rule: type[Rule]) -> Mapping[str, Any]:
         raise ValueError(f"the checkpoint has format {group[FORMAT]}, newer than {VERSION}: upgrade steepest")
     name = rule.__name__
     settings = group if ALGORITHM in group else rule._from_torch(group)
-    origins = [group[ALGORITHM]] if ALGORITHM in group else _torch_classes(group)
+    origins = [group[ALGORITHM].removesuffix(INSIDE)] if ALGORITHM in group else _torch_classes(group)
     if settings is None or name not in origins:
         others = " or ".join(origin for origin in origins if origin != name)
         others = others or f"one with the settings {sorted(_torch_keys(group))}"

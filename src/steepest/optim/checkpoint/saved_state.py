@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from steepest.engine import fields, layout, state
-from steepest.engine.entries import EMA, EMA_STARTED, STEP
+from steepest.engine.entries import AVERAGE, STEP, TRAINING_WEIGHTS
 from steepest.engine.pipeline import Pipeline
 from steepest.optim import sharded_state, shards
+from steepest.optim.checkpoint import averages
 from steepest.optim.checkpoint.origin import ALGORITHM
 from steepest.optim.options import Group
 from steepest.rules import Rule
@@ -26,7 +27,7 @@ def present(entries: Mapping[str, Any]) -> dict[str, Any]:
 
 def check_complete(name: str, param: torch.Tensor, saved: Mapping[str, Any], pipeline: Pipeline, group: Group) -> None:
     """Raise unless `saved` has a count and every slot: a zero in place of one can make a step of any size."""
-    if saved.keys() <= set(pipeline.table.shared):  # it has not been stepped, and only holds these for its rank
+    if saved.keys() <= {*pipeline.table.shared, *AVERAGE, TRAINING_WEIGHTS}:  # it has not been stepped
         return
     if torch.nn.parameter.is_lazy(param):
         raise ValueError(f"the checkpoint has state for {name}, which has no shape yet: load the model's weights first")
@@ -34,7 +35,7 @@ def check_complete(name: str, param: torch.Tensor, saved: Mapping[str, Any], pip
     missing = [slot.name for slot in table.slots if not table.found(slot, saved)]
     if missing and any(
         isinstance(saved[key], torch.Tensor)
-        for key in saved.keys() - pipeline.table.entries.keys() - {EMA, EMA_STARTED}
+        for key in saved.keys() - pipeline.table.entries.keys() - {*AVERAGE, TRAINING_WEIGHTS}
     ):
         raise ValueError(f"the checkpoint is of another algorithm: {name} has the state {list(saved)}, not {missing}")
     if ALGORITHM in group or not rule._needs_count():
@@ -69,10 +70,9 @@ def read(name: str, param: torch.Tensor, saved: Mapping[str, Any], pipeline: Pip
     try:
         state.check_keys(name, saved, general, pipeline.table, param.shape)
         state.check(name, shards.local(param), given, pipeline, param.shape, loading=True)
+        held = averages.others_as_held(name, param, {key: copy.deepcopy(saved[key]) for key in others})
     except ValueError as error:
         raise ValueError(f"the checkpoint does not fit: {error}") from None
     with torch.no_grad():
         entries = state.converted(shards.local(param), given, pipeline, param.shape, copy=True)
-        return sharded_state.from_local(param, entries, pipeline.table) | {
-            key: copy.deepcopy(saved[key]) for key in others
-        }
+        return sharded_state.from_local(param, entries, pipeline.table) | held
