@@ -57,17 +57,28 @@ def find_column(path, header, column):
     return matches[0]
 
 
+def find_header(lines, columns):
+    """The index of the first line that names both columns, and its separator. A title or notes may stand above it."""
+    wanted, closest = {column.casefold() for column in columns}, (-1, 0, ",")
+    for index, line in enumerate(lines):
+        for separator in ",;\t|" if any(column in line.casefold() for column in wanted) else "":
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            if (found := len(wanted & {cell.strip().casefold() for cell in cells})) == len(wanted):
+                return index, separator
+            closest = max(closest, (found, -index, separator), key=lambda each: each[:2])
+    return -closest[1], closest[2]  # whose cells the error then shows
+
+
 def read_examples(path, text_column, label_column):
     """The file's (text, label) pairs."""
     try:
         with open(path, encoding="utf-8-sig") as file:
             lines = list(file)
-        # The header alone shows the separator: the texts are full of punctuation.
-        first = next((line for line in lines if any(map(str.isalnum, line))), "")
-        reader = csv.reader(lines, delimiter=csv.Sniffer().sniff(first, ",;\t|").delimiter, strict=True)
-        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+        start, separator = find_header(lines, (text_column, label_column))
+        reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
+        rows = [(start + reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
     except (OSError, UnicodeError, csv.Error) as error:
-        raise SystemExit(f"cannot read {path} as a UTF-8 table whose first row names the columns: {error}") from None
+        raise SystemExit(f"cannot read {path} as a UTF-8 table: {error}") from None
     if len(rows) < 2:
         raise SystemExit(f"{path} needs a header and at least one row")
     (_, header), *rows = rows

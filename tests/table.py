@@ -86,14 +86,14 @@ TABLE = {
     ),
     "LARS": Row(
         [
-            {},
+            {"always_adapt": False},
             {"always_adapt": True, "trust_clip": True, "trust_coeff": 0.1, "momentum": 0.9, "nesterov": True},
             {"momentum": 0.8, "dampening": 0.3, "weight_decay": 0.1, "trust_coeff": 0.5, "eps": 0.01},
         ],
         papers.lars,
         peer="timm.optim.Lars",
         bad={"momentum": [-0.1], "dampening": [1.5], "trust_coeff": [-1, math.nan], "eps": [-1]},
-        rate=0.1,
+        rate=20.0,
         elementwise=False,
     ),
     "Prodigy": Row(

@@ -7,7 +7,6 @@ from torch import nn
 
 import steepest
 
-pytestmark = pytest.mark.filterwarnings("ignore:param_groups gives")
 SIZES = {"hidden_size": 8, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 8, "vocab_size": 16}
 
 
@@ -49,7 +48,7 @@ def test_groups_agree_with_the_names_in_hugging_face_models(architecture):
         index = re.search(r"\.(?:layer|layers|h)\.(\d)\.", name)
         height = 3 - int(index[1]) if index else 4 if re.search("embed|wte|wpe", name) else 0
         assert rates[name] == 0.5**height, name
-        assert decays[name] == (0 if re.search(r"bias$|norm|\.ln_|_token$", name.lower()) else 0.1), name
+        assert decays[name] == (0 if re.search(r"bias$|norm|\.ln_|_token$|vit.*position", name.lower()) else 0.1), name
 
 
 def test_torchs_encoder_has_blocks_and_a_norm_after_them():

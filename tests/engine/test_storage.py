@@ -152,13 +152,14 @@ def test_every_size_is_coded_to_its_end_and_no_further(backend, blocks, beyond):
         assert (error.abs() <= exact(largest).repeat_interleave(BLOCK)[:size] / 63).all()  # the widest gap of codes
 
 
-def test_small_tensors_exact_slots_and_the_average_stay_float32(backend):
-    params = make_params(backend.device, torch.bfloat16, [(SIZE,), (SIZE - 1,)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_small_tensors_exact_slots_and_the_average_are_not_coded(dtype, backend):
+    params = make_params(backend.device, dtype, [(SIZE,), (SIZE - 1,)])
     optimizer = steepest.Rprop(params, state_dtype=torch.int8, ema_decay=0.9, backend=backend.name)
     train(optimizer, range(1))
     large, small = (optimizer.state[param] for param in params)
     assert large["prev_codes"].dtype == torch.int8
-    assert {value.dtype for value in (small["prev"], large["step_size"], large["ema"])} == {torch.float32}
+    assert [value.dtype for value in (small["prev"], large["step_size"], large["ema"])] == [dtype, dtype, torch.float32]
 
 
 # Every rule

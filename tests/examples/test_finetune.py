@@ -49,8 +49,10 @@ def test_a_short_run_learns_and_saves(arguments, flags, tmp_path):
         ';\ntext;label\n"two\nlines, one text";a\nNA;007\ncafé;a\n',
         '"text"\t"label"\n"two\nlines, one text"\ta\nNA\t007\ncafé\ta\n',
         CSV.replace("text,label", "TEXT, Label"),
+        'The "text" and its label, 2024\nSee 5" disks;\n,\n' + CSV,
+        'sep=;\ntext;label\n"two\nlines, one text";a\nNA;007\ncafé;a\n',
     ],
-    ids=["plain", "byte-order mark", "crlf", "empty rows", "semicolons", "tabs", "letter case"],
+    ids=["plain", "byte-order mark", "crlf", "empty rows", "semicolons", "tabs", "letter case", "notes", "sep"],
 )
 def test_the_way_a_file_was_saved_changes_nothing(content, tmp_path):
     (tmp_path / "data.csv").write_bytes(content.encode())
@@ -63,7 +65,8 @@ def test_the_way_a_file_was_saved_changes_nothing(content, tmp_path):
     [
         (b"text,category\nhi,a\n", r"no column 'label'; found \['text', 'category'\]"),
         (b"TEXT,Text,label\nhi,ho,a\n", "no column 'text'"),
-        (b"My data\ntext,label\nhi,a\n", "whose first row names the columns"),
+        (b"My data\ntext;label\nhi;a\nho;\n", "line 4: 'label' is empty"),
+        (b"My data\ntext;kind\nhi;a\n", r"no column 'label'; found \['text', 'kind'\]"),
         (b"text,label\nhi, you,a\n", "line 2: 3 fields, but the header has 2"),
         (b"text,label\nhi,a\nho,\n", "line 3: 'label' is empty"),
         (b'text,label\n"hi,a\nho,b\n', "cannot read"),

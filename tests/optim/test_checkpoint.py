@@ -280,8 +280,13 @@ def test_state_is_matched_by_name_or_else_by_position(library, groups, sources, 
     assert [group["lr"] for group in optimizer.param_groups] == rates
 
 
-def test_the_same_names_in_other_groups_are_refused():
-    saved = trained(steepest.Adam(_named(["a", "b"], ["c"]))).state_dict()
+def test_the_same_names_in_other_groups_bring_those_groups_unless_they_are_torchs():
+    first, second = trained(steepest.Adam(_named(["a", "b"], ["c"]))), steepest.Adam(_named(["a", "c"], ["b"]))
+    first.param_groups[1]["lr"] = 0.5
+    with pytest.warns(UserWarning, match="splits the model between its groups"):
+        second.load_state_dict(first.state_dict())
+    assert [(group["param_names"], group["lr"]) for group in second.param_groups] == [(["a", "b"], 1e-3), (["c"], 0.5)]
+    saved = trained(torch.optim.Adam(_named(["a", "b"], ["c"]))).state_dict()
     assert_refused(steepest.Adam(_named(["a", "c"], ["b"])), saved, "groups its parameters differently")
 
 

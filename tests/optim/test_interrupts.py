@@ -3,21 +3,23 @@
 import copy
 import itertools
 import signal
+from dataclasses import dataclass
 
 import pytest
+import torch
 
 import steepest
 from tests.compact import assert_identical, same_bits, snapshot
 from tests.interrupting import interrupted
-from tests.support import make_params, set_grads, train
-from tests.table import EVERY, Case
+from tests.support import make_params, params_of, set_grads, train
+from tests.table import EVERY, TABLE, Case
 
 SHAPES = [(3, 3), (2, 2)]
 
 
 def restore(optimizer, saved):
     """In place, so that the next step is a steady one."""
-    params = optimizer.param_groups[0]["params"]
+    params = params_of(optimizer)
     for (index, key), value in saved.items():
         (params[index].detach() if key == "param" else optimizer.state[params[index]][key]).copy_(value)
 
@@ -97,3 +99,89 @@ def test_schedule_frees_weights_are_all_those_of_its_mode_wherever_a_switch_is_i
             break
         assert_identical(snapshot(optimizer), expected[optimizer.param_groups[0]["train_mode"]])
     assert line > 20
+
+
+@pytest.mark.parametrize(("name", "stride"), [("llvm", 7), ("torch", 97)])
+def test_ctrl_c_in_a_step_with_whole_functions_steps_all_parameters_or_none(name, stride):
+    params = make_params(shapes=[(3, 3), (2, 4), (4, 2), (3,)])
+    optimizer = steepest.Muon([{"params": params[:3]}, {"params": params[3:], "use_muon": False}], backend=name)
+    train(optimizer, range(2))
+    start, counts = copy.deepcopy(optimizer), set()
+    set_grads(params_of(start), 1)
+    before, after = snapshot(start), start.step() or snapshot(start)
+    for line in itertools.count(step=stride):
+        optimizer.step()
+        restore(optimizer, before)
+        was_interrupted = interrupted(optimizer.step, line)
+        counts.add(count := optimizer.state[params[0]]["step"].item())
+        assert_identical(snapshot(optimizer), before if count == 2 else after)
+        if not was_interrupted:
+            break
+    assert counts == {2, 3}
+
+
+@dataclass(frozen=True)
+class Failing(steepest.Rule):
+    """Its whole function raises, once, for a gradient that has a 7."""
+
+    def update(self, param, grad, state, step):
+        return param - checked(grad), {}
+
+
+FAILURES = []
+
+
+@steepest.ops.whole
+def checked(grad):
+    if not grad.is_meta and (grad == 7).any() and FAILURES:
+        FAILURES.pop()()
+    return grad + 0
+
+
+def fail():
+    raise ArithmeticError("a 7")
+
+
+@pytest.mark.parametrize(("index", "note"), [(0, "has stepped no parameter"), (1, "partial: 1 of 2 parameters")])
+def test_an_exception_in_a_whole_function_says_whether_the_step_was_partial(index, note, backend):
+    params = make_params(backend.device, shapes=SHAPES)
+    set_grads(params, 0)
+    params[index].grad.fill_(7)
+    FAILURES[:] = [fail]
+    with pytest.raises(ArithmeticError, match="a 7") as raised:
+        steepest.Optimizer(params, Failing(), backend=backend.name).step()
+    assert note in raised.value.__notes__[0]
+
+
+@pytest.mark.parametrize("name", ["llvm", "torch"])
+def test_ctrl_c_in_a_lazy_step_leaves_the_grad_mode_on(name):
+    optimizer = steepest.AdamW(params := make_params(shapes=[(3, 3)]), lazy=True, ema_decay=0.9, backend=name)
+    params[0].grad, modes = torch.eye(3).to_sparse(1), set()
+
+    def step():
+        try:
+            optimizer.step()
+        finally:
+            modes.add(torch.is_grad_enabled())
+
+    for line in itertools.count(step=1 if name == "llvm" else 11):
+        optimizer.step()
+        if not interrupted(step, line):
+            break
+    assert modes == {True}
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_a_first_step_or_a_load_in_inference_mode_is_like_any_other(name, quick_backend):
+    found = []
+    for mode in torch.inference_mode, torch.no_grad:
+        params = make_params(quick_backend.device, shapes=SHAPES)
+        optimizer = getattr(steepest, name)(params, ema_decay=0.9, backend=quick_backend.name)
+        with mode():
+            train(optimizer, [0])
+        train(optimizer, [1])
+        with mode():
+            optimizer.load_state_dict(optimizer.state_dict())
+        train(optimizer, [2])
+        found.append(snapshot(optimizer))
+    assert_identical(*found)

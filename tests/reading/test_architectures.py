@@ -189,17 +189,11 @@ def test_groups_leave_out_what_lora_freezes():
     assert all("lora" in name for group in groups for name, _ in group["params"])
 
 
-@pytest.mark.parametrize("name", ["ViT", "Swin", "CLIP"])
-def test_param_groups_says_where_it_differs(name):
-    with pytest.warns(UserWarning, match=r"another rate or decay than steepest.roles\(model\).groups"):
-        steepest.param_groups(read(name)[0], 1.0, 0.1, 0.5)
-
-
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", ["Llama", "BERT", "GPT-2"])
-def test_and_is_silent_where_it_does_not(name):
+@pytest.mark.parametrize("name", ["Llama", "BERT", "GPT-2", "ViT", "Swin", "CLIP"])
+def test_param_groups_are_those_of_the_roles(name):
     model, roles = read(name)
-    ours, released = roles.groups(1.0, 0.1, 0.5), steepest.param_groups(model, 1.0, 0.1, 0.5)
+    ours, bare = roles.groups(1.0, 0.1, 0.5), steepest.param_groups(model, 1.0, 0.1, 0.5)
     assert [group | {"params": [id(param) for _, param in group["params"]]} for group in ours] == [
-        group | {"params": list(map(id, group["params"]))} for group in released
+        group | {"params": list(map(id, group["params"]))} for group in bare
     ]

@@ -1,5 +1,6 @@
 """`steepest.roles` on models that users write themselves, and its overrides."""
 
+import copy
 import itertools
 import warnings
 
@@ -184,3 +185,30 @@ def test_only_a_module_can_be_read_and_only_blocks_can_have_layer_decay():
         steepest.roles(transformer().parameters())
     with pytest.raises(ValueError, match="needs repeated blocks"):
         steepest.roles(mlp(4, 5, 6)).groups(1.0, 0.1, layer_decay=0.9)
+
+
+@pytest.mark.parametrize("copied", ["blocks", "model"])
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_frozen_copy_changes_no_rate(copied, is_first):
+    def rates(model):
+        groups = steepest.roles(model).groups(1.0, 0.1, 0.5)
+        return {param: (group["lr"], group["weight_decay"]) for group in groups for _, param in group["params"]}
+
+    student = transformer()
+    teacher = copy.deepcopy(student.blocks if copied == "blocks" else student).requires_grad_(False)
+    parts = dict(student.named_children()) if copied == "blocks" else {"student": student}
+    both = model_of(**{"teacher": teacher} | parts if is_first else parts | {"teacher": teacher})
+    assert rates(both) == rates(student)
+    assert len(steepest.roles(both)) == len([*both.parameters()])
+
+
+def test_a_frozen_block_among_the_others_is_a_level():
+    model = transformer()
+    model.blocks[1].requires_grad_(False)
+    assert [role.depth for name, role in steepest.roles(model).items() if name.endswith("linear1.weight")] == [1, 2]
+
+
+def test_the_layout_of_a_matrix_can_be_overridden():
+    roles = steepest.roles(transformer(), {"blocks.0.linear1.weight": {"transposed": True, "split": 8}})
+    assert "split 8, transposed" in repr(roles)
+    assert steepest.Muon(roles).param_groups[2]["transposes"] == ("blocks.0.linear1.weight",)

@@ -75,7 +75,8 @@ def test_arguments_have_the_authors_names_order_and_defaults(name):
         for cls in (getattr(steepest, name), pkgutil.resolve_name(TABLE[name].peer))
     )
     shared = [(p.name, p.default) for p in ours if p.kind is p.POSITIONAL_OR_KEYWORD and p.name != "foreach"]
-    assert shared == [(p.name, p.default) for p in theirs][: len(shared)]
+    differing = {"always_adapt": None}  # or LARS(model) would be plain SGD
+    assert shared == [(p.name, differing.get(p.name, p.default)) for p in theirs][: len(shared)]
 
 
 @pytest.mark.parametrize("name", ["Adafactor", pytest.param("Muon", marks=needs_torchs_muon)])
@@ -237,3 +238,35 @@ def test_a_bad_hyperparameter_is_refused_by_name(name):
         for value in values:
             with pytest.raises(ValueError, match=rf"^{key}\b.* got "):
                 getattr(steepest, name)(doubles(), **{key: value})
+
+
+@pytest.mark.parametrize("decay", [0.0, 0.1])
+def test_lars_adapts_a_group_without_decay_only_if_no_group_has_any(decay, backend):
+    params = make_params(backend.device, torch.float64)
+    optimizer = steepest.LARS(
+        [{"params": params[:1]}, {"params": params[1:], "weight_decay": decay}], backend=backend.name
+    )
+    start = params[0].detach().clone()
+    train(optimizer, [0])
+    assert (params[0] - start).norm().item() == pytest.approx(
+        params[0].grad.norm().item() if decay else 1e-3 * start.norm().item()
+    )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"scale_parameter": False, "relative_step": False, "lr": 0.03, "weight_decay": 0.1},
+        {"relative_step": True, "warmup_init": True, "decay_rate": -0.5},
+        {"scale_parameter": True, "beta1": 0.8, "clip_threshold": 0.5, "eps": (1e-4, 2.0), "weight_decay": 0.1},
+    ],
+    ids=str,
+)
+def test_adafactor_with_the_arguments_of_transformers_is_its_class(settings, backend):
+    import transformers
+
+    shapes = [(5, 7), (3,), (2, 3, 4)]
+    ours, theirs = make_params(backend.device, torch.float64, shapes), doubles(shapes)
+    train(steepest.Adafactor(ours, backend=backend.name, **settings), range(4))
+    train(transformers.Adafactor(theirs, **settings), range(4))
+    assert_close(ours, theirs, check_device=False, **TIGHT)

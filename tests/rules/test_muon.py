@@ -86,6 +86,7 @@ def test_muon_steps_a_model_as_two_optimizers_under_one_norm_and_schedule():
     hidden = [twin[1].weight, twin[3].weight]
     rest = [param for param in twin.parameters() if param not in set(hidden)]
     ours = steepest.Muon(model, lr=0.1, adamw_lr=0.02, adamw_betas=(0.8, 0.9), adamw_eps=0.01, max_grad_norm=1.0)
+    rest = [{"params": [param], "weight_decay": 0.1 * (param.ndim > 1)} for param in rest]
     pair = steepest.Muon(hidden, lr=0.1), torch.optim.AdamW(rest, 0.02, (0.8, 0.9), 0.01, weight_decay=0.1)
     schedules = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8) for optimizer in (ours, *pair)]
     for step in range(5):
@@ -266,7 +267,8 @@ def test_each_parameter_of_a_model_is_stepped_as_its_role_says(name, in_backward
             decay = 0.0 if key == "blocks.0.up" else 0.1
             expected = by_the_paper(name, start, [start.cos()], rows, lr=0.1, weight_decay=decay)
         else:
-            (expected,) = papers.adamw(start, [start.cos()], 0.2, (0.9, 0.95), 1e-8, 0.0 if key == "pos_embed" else 0.3)
+            decay = 0.0 if key == "pos_embed" or param.ndim == 1 else 0.3
+            (expected,) = papers.adamw(start, [start.cos()], 0.2, (0.9, 0.95), 1e-8, decay)
         assert_close(param, expected, **TIGHT, msg=key)
 
 
@@ -296,3 +298,42 @@ def test_normuon_gives_every_neuron_the_same_step_at_first():
     param.grad = torch.randn(12, 4) * torch.logspace(-2, 0, 12)[:, None]
     steepest.NorMuon([param], lr=1.0, adjust_lr_fn="match_rms_adamw").step()
     assert_close(param.square().mean(1).sqrt(), torch.full((12,), 0.2))
+
+
+@BOTH
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("split", [1, 3])
+def test_a_transposed_matrix_takes_the_step_of_a_linear_layer(name, stacked, split, quick_backend):
+    (plain,) = make_params(quick_backend.device, torch.float64, [(2, 12, 5) if stacked else (12, 5)])
+    turned, keys = plain.detach().mT.contiguous(), {"stacked": stacked, "split": split}
+    groups = [{"params": [plain], **keys}, {"params": [turned], "transposed": True, **keys}]
+    optimizer = getattr(steepest, name)(groups, lr=0.1, backend=quick_backend.name)
+    for step in range(3):
+        set_grads([plain], step)
+        turned.grad = plain.grad.mT.contiguous()
+        optimizer.step()
+    assert_close(turned.mT, plain, **TIGHT)
+
+
+@BOTH
+def test_gpt2_is_stepped_as_if_it_had_linear_layers_and_resumes(name):
+    import transformers
+
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=2, n_head=2))
+    hidden = [layer.weight for layer in model.modules() if type(layer).__name__ == "Conv1D"]
+    linear = [weight.detach().mT.contiguous() for weight in hidden]
+    ours, theirs = (getattr(steepest, name)(params, lr=0.1) for params in (model, linear))
+    for step in range(2):
+        set_grads(hidden, step)
+        for weight, other in zip(hidden, linear, strict=True):
+            other.grad = weight.grad.mT.contiguous()
+        ours.step(), theirs.step()
+        ours.load_state_dict(ours.state_dict())
+    assert_close([weight.mT for weight in hidden], linear, **TIGHT)
+
+
+def test_normuon_resumes_with_stacks_in_a_model():
+    train(first := steepest.NorMuon(Mixture()), [0])
+    second = steepest.NorMuon(Mixture())
+    second.load_state_dict(first.state_dict())
+    assert_close(second.state_dict()["state"], first.state_dict()["state"], **BITWISE)

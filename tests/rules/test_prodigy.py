@@ -130,13 +130,6 @@ def test_a_layer_that_a_checkpoint_lacks_takes_the_runs_estimate_and_starts_from
     assert descend(resumed, range(5)) == descend(optimizer, range(5))
 
 
-def test_shards_of_fsdp1_without_a_norm_group_get_a_warning():
-    (param, *_) = doubles()
-    param._fsdp_flattened = True
-    with pytest.warns(UserWarning, match="norm_group=model.process_group"):
-        steepest.Prodigy([param])
-
-
 def test_a_checkpoint_of_its_authors_class_is_refused():
     theirs = prodigyopt.Prodigy(doubles())
     descend(theirs, range(2))

@@ -11,6 +11,7 @@ from timm.scheduler import CosineLRScheduler
 from torch.testing import assert_close
 
 import steepest
+from tests.support import make_params, set_grads
 from tests.table import TABLE
 
 
@@ -46,6 +47,30 @@ def test_with_the_prefix_a_name_trains_as_timms_own(name):
     assert_close(fit(ours, optimizer), expected, rtol=1e-9, atol=1e-9)
 
 
+def shared_names():
+    names = timm.optim.list_optimizers()
+    return [name for name in names if f"steepest_{name}" in names]
+
+
+@pytest.mark.parametrize("settings", [{}, {"lr": 0.01, "weight_decay": 0.05, "betas": (0.8, 0.9)}], ids=str)
+def test_every_name_that_timm_has_too_gives_its_results(settings):
+    """Some of the shapes are large enough for Adafactor's factors and for Muon, and some are not."""
+    shapes = [(18, 20, 2, 2), (20, 24), (3, 18, 20), (3, 40), (24,)]
+    assert {"adafactor", "lamb", "lars", "lion", "muon", "sgd"} <= set(shared_names())
+    for name in shared_names():
+        start, ours, theirs = (
+            torch.nn.ParameterList(make_params(dtype=torch.float64, shapes=shapes)) for _ in range(3)
+        )
+        for model, prefix in (ours, "steepest_"), (theirs, ""):
+            optimizer = create_optimizer_v2(model, prefix + name, **settings)
+            for step in range(4):
+                set_grads(model, step)
+                optimizer.step()
+        for found, expected, first in zip(ours, theirs, start, strict=True):
+            tolerance = 0.06 if name == "muon" else 1e-6  # timm's multiplies in bfloat16
+            assert (found - expected).norm() <= tolerance * (expected - first).norm(), (name, found.shape)
+
+
 @pytest.mark.parametrize("name", TABLE)
 def test_every_optimizer_has_a_name_and_takes_our_options(name):
     model = make_model()
@@ -57,10 +82,10 @@ def test_every_optimizer_has_a_name_and_takes_our_options(name):
     assert not model.head.weight.equal(before)
 
 
-def test_muon_gets_the_hidden_matrices_and_keeps_timms_decay_and_layers():
+def test_normuon_gets_the_hidden_matrices_and_keeps_timms_decay_and_layers():
     model = make_model()
     settings = {"lr": 0.02, "weight_decay": 0.05, "layer_decay": 0.5, "eps": 1e-6, "fallback_list": ["*.fc2.*"]}
-    ours, timms = (create_optimizer_v2(model, name, **settings) for name in ("steepest_muon", "adamw"))
+    ours, timms = (create_optimizer_v2(model, name, **settings) for name in ("steepest_normuon", "adamw"))
 
     def by_parameter(optimizer, *keys):
         return {param: [group[key] for key in keys] for group in optimizer.param_groups for param in group["params"]}

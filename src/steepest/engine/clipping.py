@@ -10,7 +10,6 @@ from steepest import ops
 from steepest.backends.torch import moved
 from steepest.graph import Value, widest_float
 from steepest.rules import checks
-from steepest.rules.terms import is_zero
 
 
 class GradStats(NamedTuple):
@@ -44,6 +43,10 @@ def _is_limit(norm: Value) -> bool:
     return norm is not True and bool(norm > 0)
 
 
+def _is_limit_or_off(norm: Value) -> bool:
+    return bool(norm == 0) or _is_limit(norm)
+
+
 @dataclass(frozen=True)
 class Clipping:
     max_grad_norm: Value = None
@@ -62,11 +65,11 @@ class Clipping:
     ) -> "Clipping":
         if clip_by not in ("model", "tensor"):
             raise ValueError(f"clip_by must be 'model' or 'tensor', got {clip_by!r}")
-        if max_grad_norm is not None and is_zero(max_grad_norm):
-            max_grad_norm = None
-        if max_grad_norm is not None and not isinstance(max_grad_norm, torch.Tensor):
-            checks.require(_is_limit, "0 or more, or None", max_grad_norm=max_grad_norm)
-        if skip_above is not None and not isinstance(skip_above, torch.Tensor):
+        is_known = not (isinstance(max_grad_norm, torch.Tensor) and checks.unreadable(max_grad_norm))
+        if max_grad_norm is not None:
+            checks.require(_is_limit_or_off, "0 or more, or None", max_grad_norm=max_grad_norm)
+            max_grad_norm = None if is_known and max_grad_norm == 0 else max_grad_norm
+        if skip_above is not None:
             checks.require(_is_limit, "above 0, or None", skip_above=skip_above)
         return Clipping(max_grad_norm, bool(skip_nonfinite), loss_scaled, skip_above, clip_by)
 
@@ -83,6 +86,7 @@ class Clipping:
         return self.skip_nonfinite or self.loss_scaled or self.skip_above is not None
 
     def decide(self, stats: GradStats) -> Decision:
+        """A limit on a GPU has not been checked, so here one that is not above 0 is off."""
         norm: Value = None
         factor = clipped = skipped = None
         if self.loss_scaled:
@@ -93,10 +97,10 @@ class Clipping:
             nonfinite = ~(norm < math.inf)
             skipped = nonfinite if skipped is None else skipped | nonfinite
         if self.skip_above is not None:
-            spike = ~(norm <= self.skip_above)
+            spike = ~(norm <= ops.where(self.skip_above > 0, self.skip_above, math.inf))
             skipped = spike if skipped is None else skipped | spike
         if self.max_grad_norm is not None:
-            clip = ops.minimum(self.max_grad_norm / (norm + 1e-6), 1)
+            clip = ops.where(self.max_grad_norm > 0, ops.minimum(self.max_grad_norm / (norm + 1e-6), 1), 1)
             factor = clip if factor is None else clip * factor
             clipped = clip < 1 if skipped is None else (clip < 1) & ~skipped
         return Decision(norm, factor, clipped, skipped)

@@ -41,7 +41,7 @@ class SlotSpec(NamedTuple):
         if slot.reduced or slot.shape:  # these are small, or go into decompositions
             level, narrowest = Level.ELEMENT.without(slot.reduced) if slot.reduced else Level.OPAQUE, torch.float32
         by_shape = bool(slot.reduced or slot.shape or slot.when)
-        return SlotSpec(name, level, slot.holds, narrowest, slot.shared, by_shape, divisor)
+        return SlotSpec(name, level, slot.holds or "signed", narrowest, slot.shared, by_shape, divisor)
 
     @property
     def scalar(self) -> bool:

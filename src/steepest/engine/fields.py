@@ -30,7 +30,28 @@ def names(cls: type) -> tuple[str, ...]:
 @_cached
 def flags(cls: type) -> frozenset[str]:
     """The fields that are switches, whatever a caller passes for them."""
-    return frozenset(field.name for field in dataclasses.fields(cls) if isinstance(field.default, bool))
+    return frozenset(field.name for field in dataclasses.fields(cls) if _is_switch(field))
+
+
+def _is_switch(field: "dataclasses.Field[Any]") -> bool:
+    return isinstance(field.default, bool) or (field.default is None and str(field.type) == "bool | None")
+
+
+@_cached
+def _undecided(cls: type) -> frozenset[str]:
+    """The switches for which None is a value of its own."""
+    return frozenset(field.name for field in dataclasses.fields(cls) if _is_switch(field) and field.default is None)
+
+
+@_cached
+def numbers(cls: type) -> tuple[str, ...]:
+    """The fields whose defaults are numbers, or tuples of them, and those that are annotated so."""
+
+    def is_numeric(field: "dataclasses.Field[Any]") -> bool:
+        values = field.default if isinstance(field.default, tuple) else (field.default,)
+        return field.type in (float, int) or any(type(value) in (float, int) for value in values)
+
+    return tuple([field.name for field in dataclasses.fields(cls) if is_numeric(field)])
 
 
 @_cached
@@ -61,7 +82,8 @@ def unchecked(cls: type[T], values: Mapping[str, Any]) -> T:
     defaults = optional(cls)
     for name in names(cls):
         value = values.get(name, defaults[name]) if name in defaults else values[name]
-        set_field(record, name, bool(value) if name in switches else value)
+        is_switch = name in switches and (value is not None or name not in _undecided(cls))
+        set_field(record, name, bool(value) if is_switch else value)
     return record
 
 

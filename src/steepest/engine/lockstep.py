@@ -53,7 +53,7 @@ class Lockstep:
         device: torch.device,
     ) -> None:
         self._launchers, self._peers, self._device = launchers, peers, device
-        self._launched = launchers.stopping
+        self._launched, self.has_calls = launchers.stopping, any(each.calls for each in procedures.values())
         self._owners = Owners(functools.partial(_spread, peers, replicas)) if peers or replicas else None
         self._meetings: list[Exchange | Totals] = [*Exchange.all_of(procedures, peers)] if peers else []
         uses = [(groups[index], procedure) for index, procedure in procedures.items() if procedure.is_coupled]

@@ -55,6 +55,7 @@ class Owners:
         for routes, like in self._rounds:
             while jobs := [job for route in routes if (job := _Job.next_of(calling[route.row], route, until))]:
                 _serve(jobs, 0, like)
+                _raise_failures(jobs)
                 for job in jobs:
                     job.finish()
 
@@ -93,6 +94,8 @@ class _Job:
 
     def __init__(self, task: Task, call: Call, route: _Route) -> None:
         self.task, self.call, self.route, self.party = task, call, route, task.parties[0]
+        self.error: Exception | None = None  # on its owner
+        self.has_failed = torch.zeros((), device="meta")  # 1 or 0, which travels with the results
         self.arguments = [
             column for column in whole_calls.loaded(call) if column.level not in (Level.TENSOR, Level.OPAQUE)
         ]
@@ -117,6 +120,15 @@ class _Job:
         self.task.leave_call()
 
 
+def _raise_failures(jobs: Sequence[_Job]) -> None:
+    """On every rank. A GPU checks without being waited for."""
+    for job in jobs:
+        if job.error:
+            raise job.error
+    message = f"{jobs[0].call.whole.function.__name__} has raised an exception on the rank that owns a parameter"
+    torch._assert_async(torch.stack([job.has_failed for job in jobs]).sum() == 0, message)
+
+
 def _resized(shape: tuple[int, ...], axis: Axis, length: int) -> tuple[int, ...]:
     return tuple([length if dim == axis.dim else own for dim, own in enumerate(shape, -len(shape))])
 
@@ -124,7 +136,7 @@ def _resized(shape: tuple[int, ...], axis: Axis, length: int) -> tuple[int, ...]
 def _serve(jobs: Sequence[_Job], depth: int, like: Tensor) -> None:
     """Take the jobs from their arguments to their results, along the axes from `depth` on."""
     if not jobs or depth == len(jobs[0].route.axes):
-        _compute(jobs, like.device)
+        _compute(jobs, like)
         return
     axis = jobs[0].route.axes[depth]
     own = [job for job in jobs if job.route.owner[depth] == axis.group.rank()]
@@ -155,16 +167,24 @@ def _collect(jobs: Sequence[_Job], own: Sequence[_Job], depth: int, like: Tensor
                 job.values[position] = axis.joined([next(each).to(like.device, dtype) for each in received])
 
 
-def _compute(jobs: Sequence[_Job], device: torch.device) -> None:
-    alike = defaultdict(list)
+def _compute(jobs: Sequence[_Job], like: Tensor) -> None:
+    alike, device = defaultdict(list), like.device
     for job in jobs:
         alike[id(job.call), id(job.task.numbers), job.shapes[-1], job.party.geometry.whole].append(job)
     for (_, _, shape, _), members in alike.items():
         count = batches.at_a_time(shape, device)
         for batch in (members[start : start + count] for start in range(0, len(members), count)):
             call, numbers = batch[0].call, batch[0].task.numbers
-            found = whole_calls.results(call, [_whole_party(job, device) for job in batch], numbers, device)
+            error = None
+            try:
+                found = whole_calls.results(call, [_whole_party(job, device) for job in batch], numbers, device)
+            except Exception as raised:  # the other ranks are waiting for results
+                shapes = [
+                    () if x.is_for_a_call else whole_calls.shape_of(x, batch[0].party, shape) for x in call.results
+                ]
+                error, found = raised, [list(map(like.new_zeros, shapes))] * len(batch)
             for job, values in zip(batch, found, strict=True):
+                job.error, job.has_failed = error, like.new_full((), error is not None)
                 by_result = dict(zip(call.results, values, strict=True))
                 job.values = [by_result.pop(result) for result in job.results]
                 job.party.tensors.update({result.column.name: value for result, value in by_result.items()})
@@ -181,23 +201,26 @@ def _whole_party(job: _Job, device: torch.device) -> Party:
 def _hand_back(jobs: Sequence[_Job], own: Sequence[_Job], depth: int, like: Tensor) -> None:
     """Each rank gets its part of the results that the axis cuts, and a copy of the others."""
     group = jobs[0].route.axes[depth].group
+    # The flag goes one of the ways that the results go, so that it costs no further collective.
+    are_cut = {job: [job.route.axes[depth].cuts(result.column.level) for result in job.results] for job in jobs}
+    are_cut = {job: [*flags, all(flags)] for job, flags in are_cut.items()}
     wholes: list[Tensor] = []
     parts: list[list[Tensor]] = [[] for _ in range(group.size())]
     for job in own:
-        axis = job.route.axes[depth]
-        for result, value in zip(job.results, job.values, strict=True):
-            if axis.cuts(result.column.level):
-                for sent, part in zip(parts, axis.parts(value), strict=True):
+        for value, is_cut in zip([*job.values, job.has_failed], are_cut[job], strict=True):
+            if is_cut:
+                pieces = job.route.axes[depth].parts(value) if value.ndim else [value] * len(parts)
+                for sent, part in zip(parts, pieces, strict=True):
                     sent.append(part)
             else:
                 wholes.append(value)
-    are_cut = [[job.route.axes[depth].cuts(result.column.level) for result in job.results] for job in jobs]
     incoming: dict[bool, list[list[tuple[int, ...]]]] = {is_cut: [[] for _ in parts] for is_cut in (False, True)}
-    for job, own_are_cut in zip(jobs, are_cut, strict=True):
-        for result, is_cut in zip(job.results, own_are_cut, strict=True):
-            incoming[is_cut][job.route.owner[depth]].append(whole_calls.shape_of(result, job.party, job.shapes[depth]))
+    for job in jobs:
+        shapes = [whole_calls.shape_of(result, job.party, job.shapes[depth]) for result in job.results]
+        for shape, is_cut in zip([*shapes, ()], are_cut[job], strict=True):
+            incoming[is_cut][job.route.owner[depth]].append(shape)
     received = {False: transfers.all_gather(wholes, incoming[False], group, like)}
     if any(incoming[True]):
         received[True] = transfers.all_to_all(parts, incoming[True], group, like)
-    for job, own_are_cut in zip(jobs, are_cut, strict=True):
-        job.values = [next(received[is_cut][job.route.owner[depth]]) for is_cut in own_are_cut]
+    for job in jobs:
+        *job.values, job.has_failed = (next(received[is_cut][job.route.owner[depth]]) for is_cut in are_cut[job])

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from steepest.engine import (
     lockstep,
     lookups,
     probe,
+    recovery,
     routing,
     sparse,
     unfused,
@@ -156,22 +157,36 @@ class Plan:
         if clipping.needs_norm:
             launchers.measure(clipping.by_tensor)
         self._last = clipping, launchers, None if launchers.count else GradStats(), {}
-        has_whole_norm = launchers.count == 1 and not apart and not self._peers
-        if not has_whole_norm or clipping.loss_scaled or self._lockstep or (tables and self.is_averaged):
-            with torch.set_grad_enabled(self._differentiable):
-                grads = {index: each.grad for index, each in apart.items() if clipping.needs_norm}
-                norms = dict(zip(grads, torch_backend.tensor_norms(list(grads.values())), strict=True))
-                norm = self._norm(launchers, apart, norms) if clipping.needs_norm and not has_whole_norm else 0.0
-                stats = GradStats(norm, loss_scale, found_inf)
-                launchers.share(stats, clipping.loss_scaled)
-                if self._peers and clipping.by_tensor:
-                    norms = self._peers.wholes(Findings(clipping, stats, launchers.measured(), norms).scaled_norms())
-                    launchers.set_norms(norms)
-                self._last = clipping, launchers, None if launchers.count else stats, norms
-                if averaged := {i: x for i, x in tables.items() if self.settings[self._groups[i]].table.averaged}:
-                    self._sparse.catch_up(averaged, inputs, self.skips())
-                self._step_the_rest(inputs, apart, stats, norms)
-        launchers.run()
+        if launchers.count == 1 and not (
+            apart or self._peers or clipping.loss_scaled or self._lockstep or (tables and self.is_averaged)
+        ):
+            launchers.run()
+            return
+        with torch.set_grad_enabled(self._differentiable):
+            stats, norms = self._share_norms(launchers, apart, GradStats(0.0, loss_scale, found_inf))
+            if averaged := {i: x for i, x in tables.items() if self.settings[self._groups[i]].table.averaged}:
+                self._sparse.catch_up(averaged, inputs, self.skips())
+            work = functools.partial(self._step_all, launchers, inputs, apart, stats, norms)
+            if self._lockstep and self._lockstep.has_calls:
+                recovery.run(work, inputs, has_peers=bool(self._peers or self._replicas))
+            else:
+                work(())
+
+    def _share_norms(
+        self, launchers: fused.Launchers, apart: dict[int, Operands], stats: GradStats
+    ) -> tuple[GradStats, dict[int, torch.Tensor]]:
+        """The statistics of all gradients, and the norms of those that no launcher has whole."""
+        clipping, has_whole_norm = self.clipping, launchers.count == 1 and not apart and not self._peers
+        grads = {index: each.grad for index, each in apart.items() if clipping.needs_norm}
+        norms = dict(zip(grads, torch_backend.tensor_norms(list(grads.values())), strict=True))
+        if clipping.needs_norm and not has_whole_norm:
+            stats = stats._replace(norm=self._norm(launchers, apart, norms))
+        launchers.share(stats, clipping.loss_scaled)
+        if self._peers and clipping.by_tensor:
+            norms = self._peers.wholes(Findings(clipping, stats, launchers.measured(), norms).scaled_norms())
+            launchers.set_norms(norms)
+        self._last = clipping, launchers, None if launchers.count else stats, norms
+        return stats, norms
 
     def _changed(self, inputs: Inputs) -> list[int]:
         if self._watch:
@@ -200,10 +215,21 @@ class Plan:
             for index in tables:
                 self._sparse.start(index, self.settings[self._groups[index]].pipeline, inputs)
 
-    def _step_the_rest(
-        self, inputs: Inputs, apart: dict[int, Operands], stats: GradStats, norms: dict[int, torch.Tensor]
+    def _step_all(
+        self,
+        launchers: fused.Launchers,
+        inputs: Inputs,
+        apart: dict[int, Operands],
+        stats: GradStats,
+        norms: dict[int, torch.Tensor],
+        done: Collection[int],
     ) -> None:
-        """The rows that the launchers do not take straight through."""
+        """First the rows that the launchers do not take straight through. Those that are `done` are left out."""
+        for index in done:
+            inputs.grads[index] = None
+            apart.pop(index, None)
+        if done and self._watch:
+            launchers.set_grads(self._watch.grad_addresses * [grad is not None for grad in inputs.grads])
         stopping = {}
         for index, operands in apart.items():
             if (procedure := self._rows[index].procedure).must_stop(operands.shard is not None):
@@ -224,6 +250,7 @@ class Plan:
                 gathered.step_(self.settings[operands.group], operands, own, route.backend)
             elif index not in stopping:
                 eager.step_(self.settings[operands.group], operands, own)
+        launchers.run()
 
     def route(self, index: int) -> Route | None:
         """How a parameter was served when it last had a gradient."""

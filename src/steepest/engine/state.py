@@ -49,13 +49,14 @@ def dtype_of(slot: SlotSpec, param: torch.Tensor, wanted: torch.dtype | None, wh
         return widest_float(param.device)
     if slot.narrowest == torch.float32:
         return _at_least_float32(param)
-    if wanted is None:  # float16 cannot hold a squared gradient
-        return param.dtype if param.dtype == torch.bfloat16 else _at_least_float32(param)
-    if slot.holds == "exact" or param.is_complex():
-        return _at_least_float32(param)
-    if wanted in CODED:
-        return torch.float32 if whole.numel() < SMALLEST_CODED else max(wanted, slot.narrowest, key=WIDTHS.index)
-    return wanted
+    default = param.dtype if param.dtype == torch.bfloat16 else _at_least_float32(param)  # float16 cannot hold a square
+    if wanted is None or param.is_complex():
+        return default
+    if slot.holds == "exact":
+        return _at_least_float32(param) if wanted == torch.float32 else default
+    if wanted in CODED and whole.numel() < SMALLEST_CODED:
+        return torch.bfloat16 if default == torch.bfloat16 else torch.float32
+    return max(wanted, slot.narrowest, key=WIDTHS.index) if wanted in CODED else wanted
 
 
 def _as_laid_out(param: torch.Tensor, pipeline: Pipeline, whole: torch.Size) -> torch.Tensor:

@@ -113,6 +113,21 @@ class Settings:
         keys += [EMA, EMA_STEPS, EMA_SHARE] if table.averaged else []
         return self._procedure(table, tuple([(key, torch.float32) for key in keys]), tuple(shape), device)
 
+    def traced_rule(self, shape: tuple[int, ...]) -> tuple[Node, dict[str, Node], dict[str, Node]]:
+        """The rule alone: the new parameter, the slots, and their new values."""
+        table, index = self.table_at(shape), itertools.count()
+
+        def update() -> tuple[Node, dict[str, Node], dict[str, Node]]:
+            pipeline: Pipeline = fields.join(self.structure, lambda: graph.number(next(index))).with_table(table)
+            keys = PARAM, GRAD, STEP, *(slot.name for slot in table.slots)
+            old = {key: graph.load(Column(key, torch.float32, pipeline.level(key))) for key in keys}
+            param, grad, step = map(old.pop, keys[:3])
+            param, slots = pipeline.rule.update(param, grad, dict(old), step)
+            return param, old, {name: value for name, value in slots.items() if isinstance(value, Node)}
+
+        trial = functools.partial(self._trial, shape, torch.float32, torch.device("cpu"))
+        return graph.within(graph.Trace(shape, torch.float32, trial), update)
+
     def _procedure(self, table: Table, dtypes: _Dtypes, shape: tuple[int, ...], device: torch.device) -> Procedure:
         if (table, dtypes) not in self._traces:  # the structure is slow to hash
             self._traces[table, dtypes] = _traces(self.structure, table, dtypes)

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from steepest import whole
+from steepest import interrupts, whole
 from steepest.backends import interpreter
 from steepest.backends.torch import moved
 from steepest.engine import layout
@@ -52,7 +52,7 @@ def results(call: Call, parties: Sequence[Party], numbers: Sequence[Value], devi
         return whole.mapped(value, call.arguments)
 
     checked = []
-    for party, returned in zip(parties, call.whole.on_each(list(map(arguments, parties))), strict=True):
+    for party, returned in zip(parties, _called(call, list(map(arguments, parties))), strict=True):
         if (outline := whole.outline_of(returned)) != call.outline:
             raise ValueError(
                 f"{call.whole.function.__name__} returned {outline}, but first gave {call.outline}, where Ellipsis "
@@ -61,6 +61,15 @@ def results(call: Call, parties: Sequence[Party], numbers: Sequence[Value], devi
         found = [leaf for leaf in whole.leaves(returned) if whole.is_result(leaf)]
         checked.append([_checked(call, result, found[result.position], party, device) for result in call.results])
     return checked
+
+
+def _called(call: Call, arguments: list[Any]) -> Sequence[Any]:
+    try:
+        return call.whole.on_each(arguments)
+    except (KeyboardInterrupt, SystemExit) as interrupt:
+        if not interrupts.postpone(interrupt):
+            raise
+    return call.whole.on_each(arguments)
 
 
 def loaded(call: Call) -> list[Column]:

@@ -1,5 +1,6 @@
 """Steps leaves in place, on plans that are kept from call to call."""
 
+import functools
 import threading
 from collections.abc import Hashable, Sequence
 
@@ -11,6 +12,7 @@ from steepest.engine.operands import Operands
 from steepest.engine.pipeline import Pipeline
 from steepest.engine.tracing import Settings
 from steepest.functional.state import Leaf, Shared, operands
+from steepest.interrupts import on_interrupt
 
 _KEPT = 16  # plans for each thread. They hold no tensor, so one serves any nest of the same shapes
 _warned: set[str] = set()
@@ -52,7 +54,8 @@ def step_(pipeline: Pipeline, leaves: Sequence[Leaf], shared: Shared) -> None:
         kept = plan.Plan("auto", _warned)
         kept.arrange([len(leaves)])
     kept.configure([settings], [settings.structure])
-    kept.step(inputs)
+    with on_interrupt(functools.partial(torch.set_grad_enabled, torch.is_grad_enabled())):
+        kept.step(inputs)
     # A differentiable update may have saved this state for its backward pass. The plan marks the parameters.
     torch.autograd.graph.increment_version(inputs.accepted_state)
     plans[key] = kept

@@ -17,6 +17,11 @@ def arguments_of(cls: type[Optimizer]) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(cls).parameters
 
 
+def as_groups(params: Any) -> list[Group]:
+    groups = list(params)
+    return groups if not groups or isinstance(groups[0], dict) else [{"params": groups}]
+
+
 def build(
     cls: type[Optimizer],
     model: nn.Module | Roles | None,
@@ -25,8 +30,7 @@ def build(
     options: Mapping[str, Any],
 ) -> Optimizer:
     """`adams` has some of `lr`, `weight_decay`, `betas` and `eps`. `options` go to the class as they are."""
-    arguments, settings, groups = arguments_of(cls), dict(adams), list(groups)
-    groups = groups if not groups or isinstance(groups[0], dict) else [{"params": groups}]
+    arguments, settings, groups = arguments_of(cls), dict(adams), as_groups(groups)
     if "weight_decay" not in arguments and any(each.get("weight_decay") for each in (settings, *groups)):
         raise ValueError(f"{cls.__name__} has no weight decay: set the trainer's to 0")
     if issubclass(cls, Muon):  # its own eps is that of the iteration
@@ -54,8 +58,14 @@ def _by_role(groups: Sequence[Group], table: Roles) -> list[Group]:
             param = entry[1] if isinstance(entry, tuple) else entry
             role = table[names[param]]
             use_muon = group.get("use_muon", role.role == "hidden")
-            parts[(True, role.stacked, role.split) if use_muon else (False, False, 1)].append((names[param], param))
+            kind = (
+                (True, role.stacked, role.split, param in table._transposed) if use_muon else (False, False, 1, False)
+            )
+            parts[kind].append((names[param], param))
         own = {key: value for key, value in group.items() if key != "param_names"}
-        for (use_muon, stacked, count), named in parts.items():
-            split.append({"use_muon": use_muon, "stacked": stacked, "split": count} | own | {"params": named})
+        for (use_muon, stacked, count, transposed), named in parts.items():
+            keys = {"use_muon": use_muon, "stacked": stacked, "split": count} | (
+                {"transposed": True} if transposed else {}
+            )
+            split.append(keys | own | {"params": named})
     return sorted(split, key=lambda group: not group["use_muon"])

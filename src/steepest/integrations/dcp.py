@@ -28,7 +28,7 @@ class LoadPlanner(DefaultLoadPlanner):
         found = metadata.state_dict_metadata if metadata else {}
         for key in self.state_dict.keys() - found.keys():
             owner, _, name = key.rpartition(".")
-            if name in (EMA_ROWS, EMA_TIME) or (self._is_group(owner) and f"{owner}.params" in found):
+            if name in (EMA_ROWS, EMA_SHARE, EMA_TIME) or (self._is_group(owner) and f"{owner}.params" in found):
                 self._remove(key)
         for key, saved in found.items():
             owner, _, name = key.rpartition(".")

@@ -258,22 +258,33 @@ class ASGD(Optimizer):
 class Adafactor(Optimizer):
     """Keeps a matrix's second moment as a row and a column, as `torch.optim.Adafactor`.
 
+    Given `scale_parameter` or `relative_step`, it is `transformers.Adafactor`, in which both default to true.
+
     Args:
         params: Tensors, named tensors, groups of them, or a module.
-        lr: The largest step, relative to the root mean square of the tensor's weights.
+        lr: The largest step, relative to the root mean square of the tensor's weights. With `relative_step`, leave it
+            out or pass `None`.
         beta2_decay: At step t, the new square's share in the second moment is `t ** beta2_decay`.
         eps: The least root of a second moment, where `None` is the dtype's epsilon; and the least root mean square
-            of the weights.
+            of the weights. In transformers' form the first is added to each square, and `None` is 1e-30.
         d: The largest root mean square of an update.
-        weight_decay: Each step shrinks the weights by `lr * weight_decay`.
+        weight_decay: Each step shrinks the weights by `lr * weight_decay`; in transformers' form, by the tensor's
+            own rate in place of `lr`.
         maximize: Go up the gradient, not down.
+        scale_parameter: Multiply the rate by the root mean square of the tensor's weights.
+        relative_step: The rate at step t is `min(1e-2, t ** -0.5)`.
+        warmup_init: With `relative_step`: `1e-6 * t` stands in for that 1e-2.
+        beta1: The decay of a moving average of the updates. `None` keeps none.
+        clip_threshold: transformers' name of `d`.
+        decay_rate: Its name of `beta2_decay`.
+        min_dim_size_to_factor: As in timm: factor only longer dimensions, and of a convolution the channels.
         **options: Those of every `Optimizer`.
     """
 
     def __init__(
         self,
         params: Params,
-        lr: float | Tensor = 1e-2,
+        lr: float | Tensor | None = 1e-2,
         beta2_decay: float = -0.8,
         eps: tuple[float | None, float] = (None, 1e-3),
         d: float = 1.0,
@@ -282,7 +293,31 @@ class Adafactor(Optimizer):
         foreach: bool | None = None,
         maximize: bool = False,
         fused: bool | None = None,
+        scale_parameter: bool | None = None,
+        relative_step: bool | None = None,
+        warmup_init: bool = False,
+        beta1: float | None = None,
+        clip_threshold: float | None = None,
+        decay_rate: float | None = None,
+        min_dim_size_to_factor: int | None = None,
         **options: Unpack[Options],
     ) -> None:
-        rule = rules.Adafactor(lr, beta2_decay, eps, d, weight_decay, maximize)
+        form: dict[str, Any] = {
+            "warmup_init": warmup_init,
+            "beta1": beta1,
+            "min_dim_size_to_factor": min_dim_size_to_factor,
+        }
+        if scale_parameter is not None or relative_step is not None:
+            given = {"scale_parameter": scale_parameter, "relative_step": relative_step}
+            form |= {name: True if value is None else value for name, value in given.items()}
+            if form["relative_step"] and lr not in (None, 1e-2):
+                raise ValueError(f"relative_step=True chooses the rate, so it cannot take lr={lr}")
+            lr = 1e-2 if form["relative_step"] else lr
+        elif warmup_init or beta1 is not None or min_dim_size_to_factor is not None:
+            raise ValueError(f"{', '.join(form)} belong to transformers' form: pass scale_parameter or relative_step")
+        beta2_decay, d = (
+            beta2_decay if decay_rate is None else decay_rate,
+            d if clip_threshold is None else clip_threshold,
+        )
+        rule = rules.Adafactor(lr, beta2_decay, eps, d, weight_decay, maximize, **form)
         super().__init__(params, rule, foreach=foreach, fused=fused, **options)

@@ -17,6 +17,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 _OPTIONS = (*Options.__annotations__, "foreach", "capturable", "differentiable", "fused")
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": None, "null": None}
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _SHARED = "Keyword Args:"
 
 
@@ -25,10 +26,12 @@ def parsed(value: Any) -> Any:
         return tuple(map(parsed, value)) if isinstance(value, Sequence) else value
     word = value.strip().lower()
     if word[:1] + word[-1:] in ("()", "[]") and word.count(word[0]) == 1:  # to YAML, Python's tuple is a string
-        return parsed(word[1:-1].split(","))
+        word = word[1:-1] + ","
+    if "," in word and not {*word} & {*"()[]"}:
+        return parsed(word.rstrip(", ").split(","))
     with contextlib.suppress(ValueError):
         return int(word) if word.isdigit() else float(word)
-    dtype = vars(torch).get(word.removeprefix("torch."))
+    dtype = _DTYPES.get(word) or vars(torch).get(word.removeprefix("torch."))
     return dtype if isinstance(dtype, torch.dtype) else _WORDS.get(word, word)
 
 
@@ -39,15 +42,15 @@ def _has_text(value: Any) -> bool:
 def texts_in(settings: Mapping[str, Any], rule: type[Rule], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the options and the rule's numbers that are given as text, parsed. Other keys may be meant as text."""
     found = {}
-    for name in [name for name, value in settings.items() if _has_text(value)]:
+    for name in [
+        name for name in settings.keys() & {*_OPTIONS, *rule.__dataclass_fields__} if _has_text(settings[name])
+    ]:
         meant, field = parsed(settings[name]), rule.__dataclass_fields__.get(name)
-        if field is None:
-            is_known = name in _OPTIONS
-        else:
+        if field is not None:
             may_be_text = isinstance(defaults.get(name, field.default), str) or re.search(r"\bstr\b", str(field.type))
-            is_known = not (may_be_text or _has_text(meant))
-        if is_known:
-            found[name] = meant
+            if may_be_text or _has_text(meant):
+                continue
+        found[name] = meant
     return found
 
 

@@ -15,7 +15,7 @@ from steepest.engine.clipping import Clipping
 from steepest.engine.plan import Plan
 from steepest.engine.tracing import Settings
 from steepest.graph import Value
-from steepest.optim import options
+from steepest.optim import configured, options
 from steepest.optim.options import Group
 from steepest.rules import Rule
 
@@ -39,6 +39,7 @@ class _Known:
     def __init__(self, settings: Settings) -> None:
         self.settings, self._rule = settings, settings.pipeline.rule
         self._spans: dict[str, _Span] | None = None
+        self.checked_rate = 0.0  # a schedule's rates up to this need no check, for which a small step has no time
         shape_fields: tuple[tuple[str, Any], ...] = ()
         if any(slot.when or slot.shape for slot in self._rule.slots().values() if settings.table.by_shape):
             reads = self._reads(_ask_for_shapes)
@@ -60,7 +61,10 @@ class _Known:
 
 
 class GroupReader:
-    """A new number is written into the plan's table. Anything else rebuilds its group's settings."""
+    """A new number is written into the plan's table. Anything else rebuilds its group's settings.
+
+    Either is checked as the constructor would check it.
+    """
 
     def __init__(self, rule: type[Rule], plan: Plan) -> None:
         self._rule, self._plan = rule, plan
@@ -96,12 +100,15 @@ class GroupReader:
         self._values, self._loss_scaled = values, loss_scaled
 
     def _follow(self, changed: Sequence[int], values: list[Any], old: list[Any], groups: Sequence[Group]) -> None:
-        outdated = set()
+        outdated, unchecked = set(), set[int]()
         for position in changed:
             group, field = position // len(self._keys), self._keys[position % len(self._keys)]
-            settings, spans = self._known[group].settings, self._known[group].spans()
+            known = self._known[group]
+            settings, spans = known.settings, known.spans()
             numbers: list[Value] = []
             if field in spans and fields.split(values[position], numbers) == spans[field].structure:
+                if not (field == "lr" and type(rate := numbers[0]) is float and 0 <= rate <= known.checked_rate):
+                    unchecked.add(group)
                 settings.set_numbers(spans[field].start, numbers)
             elif not _is_mutable(values[position]) and values[position] == old[position]:
                 continue  # an equal copy, as a load makes
@@ -111,16 +118,27 @@ class GroupReader:
             else:
                 outdated.add(group)
         for group in outdated:
+            self._check([groups[group]])
             self._known[group] = self._build(groups[group], self._plan.clipping)
+        for group in unchecked - outdated:
+            options.checked_rule(self._rule, groups[group])
+            if type(rate := groups[group].get("lr")) is float:
+                self._known[group].checked_rate = max(rate, self._known[group].checked_rate)
         if outdated:
             self._configure()
         else:
             self._plan.renew_numbers()
 
     def _rebuild_all(self, groups: Sequence[Group], loss_scaled: bool) -> None:
+        self._check(groups)
         clipping = options.clipping_of(self._rule, groups, loss_scaled)
         self._known = [self._build(group, clipping) for group in groups]
         self._configure()
+
+    def _check(self, groups: Sequence[Group]) -> None:
+        for group in groups:
+            group.update(configured.texts_in(group, self._rule, {}))
+        options.check_groups(self._rule, groups)
 
     def _configure(self) -> None:
         self._plan.configure([known.settings for known in self._known], [known.structure for known in self._known])

@@ -15,7 +15,7 @@ from steepest.engine.entries import EMA
 from steepest.engine.inputs import Inputs
 from steepest.engine.operands import Operands
 from steepest.engine.tracing import Settings
-from steepest.optim import sharded_state, shards, shared_state
+from steepest.optim import fsdp, sharded_state, shards, shared_state
 from steepest.optim.options import Group
 from steepest.optim.ranks import Ranks
 from steepest.optim.state_maker import Completed, StateMaker
@@ -116,7 +116,7 @@ class GroupInputs(Inputs):
     def without_state(self, indices: list[int]) -> list[int]:
         params, states = self._members.params, self._states
         dense = [i for i in indices if type(params[i]) in layout.PLAIN_TYPES and params[i].layout is torch.strided]
-        return [index for index in dense if not states.get(params[index])]
+        return [index for index in dense if not (states.get(params[index]) or fsdp.is_flattened(params[index]))]
 
     def start(self, indices: Iterable[int]) -> None:
         by_group = defaultdict(list)
@@ -141,6 +141,10 @@ class GroupInputs(Inputs):
         else:
             shards.check(name, param, grad)
         routing.check(name, part, grad, pipeline)
+        if fsdp.is_flattened(param):
+            fsdp.check_shapes([param], pipeline)
+            if pipeline.clipping.needs_norm or self._settings[group].outline(param.shape, param.device).is_coupled:
+                fsdp.check_has_norm([param], ranks is not None)
         if id(param) not in self._made:  # a parameter may be listed twice
             self._made[id(param)] = index, self._maker.complete(name, param, self._states.get(param), pipeline)
         _, made = self._made[id(param)]

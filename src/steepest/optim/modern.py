@@ -17,6 +17,7 @@ from steepest.optim.configured import configurable
 from steepest.optim.optimizer import Optimizer, Params
 from steepest.optim.options import Group, Options
 from steepest.optim.stacks import warn_if_flattened
+from steepest.rules.terms import is_zero
 
 
 @configurable
@@ -95,6 +96,7 @@ class LAMB(Optimizer):
         betas: The decays of the moving averages of the gradient and of its square.
         eps: Added to the denominator.
         weight_decay: The weights times this are added to the update, before that is scaled.
+        always_adapt: Also scale the tensors that have no weight decay, which timm does not.
         **options: Those of every `Optimizer`.
     """
 
@@ -106,11 +108,13 @@ class LAMB(Optimizer):
         eps: float = 1e-6,
         weight_decay: float = 1e-2,
         *,
+        always_adapt: bool = True,
         foreach: bool | None = None,
         fused: bool | None = None,
         **options: Unpack[Options],
     ) -> None:
-        super().__init__(params, rules.LAMB(lr, betas, eps, weight_decay), foreach=foreach, fused=fused, **options)
+        rule = rules.LAMB(lr, betas, eps, weight_decay, always_adapt=always_adapt)
+        super().__init__(params, rule, foreach=foreach, fused=fused, **options)
 
 
 @configurable
@@ -127,7 +131,7 @@ class LARS(Optimizer):
         trust_coeff: The scaled gradient's norm, relative to the tensor's.
         eps: Added to the denominator.
         trust_clip: Never step further than plain SGD at the rate `lr` would, as in LARC.
-        always_adapt: Also scale the tensors that have no weight decay.
+        always_adapt: Also scale the tensors that have no weight decay. `None`: only if no group has any.
         **options: Those of every `Optimizer`.
     """
 
@@ -142,7 +146,7 @@ class LARS(Optimizer):
         trust_coeff: float = 1e-3,
         eps: float = 1e-8,
         trust_clip: bool = False,
-        always_adapt: bool = False,
+        always_adapt: bool | None = None,
         foreach: bool | None = None,
         *,
         fused: bool | None = None,
@@ -150,6 +154,13 @@ class LARS(Optimizer):
     ) -> None:
         rule = rules.LARS(lr, momentum, dampening, weight_decay, nesterov, trust_coeff, eps, trust_clip, always_adapt)
         super().__init__(params, rule, foreach=foreach, fused=fused, **options)
+
+    def _as_stepped(self, groups: list[Group]) -> list[Group]:
+        if all(is_zero(group.get("weight_decay", self.defaults["weight_decay"])) for group in groups):
+            return groups
+        return [
+            group | {"always_adapt": False} if group.get("always_adapt", False) is None else group for group in groups
+        ]
 
 
 @configurable

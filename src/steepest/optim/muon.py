@@ -1,6 +1,6 @@
 """Muon and NorMuon, with AdamW for what is not a hidden matrix."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -25,7 +25,8 @@ class Muon(Optimizer):
 
     Args:
         params: Given a module or its `steepest.roles`, the hidden matrices are in the first group. The rest is in
-            the second, which has `use_muon=False`. Groups of your own may set that key, `stacked` and `split`.
+            the second, which has `use_muon=False`. Groups of your own may set that key, `stacked`, `split` and
+            `transposed`. What the roles do not decay, such as biases and norms, is not decayed.
         lr: The learning rate of the hidden matrices.
         weight_decay: Each step shrinks the weights by `lr * weight_decay`.
         momentum: The decay of the moving average of the gradient.
@@ -105,9 +106,8 @@ class Muon(Optimizer):
     def _as_stepped(self, groups: list[Group]) -> list[Group]:
         return muon_groups.as_stepped(groups, self._of_model)
 
-    def _receiving(self, saved: Sequence[Group]) -> list[Group]:
-        own = self._groups()
-        return muon_groups.as_saved(own, saved, self._stepper.rule.__name__) if self._of_model else own
+    def _split_keys(self) -> Group:
+        return muon_groups.OF_THE_SPLIT if self._of_model else {"use_muon": True}
 
 
 @configurable

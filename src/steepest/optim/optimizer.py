@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Any, TypeAlias, TypeVar, overload
 
 import torch
@@ -17,7 +17,7 @@ from steepest.engine.entries import EMA, TRAINING_WEIGHTS
 from steepest.graph import Value
 from steepest.interrupts import on_interrupt
 from steepest.optim import averaging, configured, explain, fsdp, options, rates, shards, swapping
-from steepest.optim.checkpoint import convert, origin
+from steepest.optim.checkpoint import convert, origin, regrouping
 from steepest.optim.group_reader import MissingSetting
 from steepest.optim.inputs import named_params
 from steepest.optim.options import Group, Options
@@ -152,7 +152,7 @@ class Optimizer(torch.optim.Optimizer):
         """Of a pickle, a copy or a checkpoint that has been read."""
         super().__setstate__(state)
         if "_stepper" in state:
-            convert.upgrade(self.defaults, self.param_groups, self.state, self._stepper.rule)
+            convert.upgrade(self.defaults, self.param_groups, self.state, self._layout())
         self._stepper.resting, self._stepper.resumed = Resting(), None
         shown = self._shown()
         saved_inside = [x for x in self._params() if TRAINING_WEIGHTS in self.state.get(x, ()) and x not in shown]
@@ -178,11 +178,14 @@ class Optimizer(torch.optim.Optimizer):
         requested = set()
         if isinstance(param_group, dict):
             param_group["params"] = _listed(param_group["params"])
+            _name_like(self.param_groups, param_group)
             self._complete(param_group)
             requested = options.switched_on(param_group)
         super().add_param_group(param_group)
         try:
+            fsdp.check_group(self._stepper.rule, param_group)
             options.check_groups(self._stepper.rule, [param_group])
+            options.warn_of_typos(self._stepper.rule, param_group, self.defaults)
             if len(self.param_groups) > 1:
                 options.clipping_of(self._stepper.rule, [self.defaults | self.param_groups[0], param_group])
             for name in options.UNSAVED:
@@ -237,9 +240,12 @@ class Optimizer(torch.optim.Optimizer):
         """For a class that steps some of a group's parameters with other settings."""
         return groups
 
-    def _receiving(self, saved: Sequence[Group]) -> list[Group]:
-        """The groups that a checkpoint's are loaded into."""
-        return self._groups()
+    def _layout(self) -> convert.Layout:
+        return convert.Layout(self._stepper.rule, self._as_stepped)
+
+    def _split_keys(self) -> Group:
+        """For a class that splits a model by itself: the keys in which its groups say how, with their defaults."""
+        return {}
 
     def _after_step(self) -> None:
         """For a class that shows some of its state in its groups."""
@@ -271,6 +277,7 @@ class Optimizer(torch.optim.Optimizer):
         """The L2 norm of all the gradients as they are now, summed in float64. With shards, every rank must call it."""
         params = self._params()
         ranks = Ranks.of(params, self._stepper.norm_group)
+        fsdp.check_has_norm(params, ranks is not None)
         buckets: list[list[torch.Tensor]] = [[] for _ in range(ranks.buckets if ranks else 1)]
         for param in params:
             if (grad := param.grad) is not None:
@@ -355,7 +362,7 @@ class Optimizer(torch.optim.Optimizer):
         stepper, groups = self._stepper, self._groups()
 
         def on_its_way(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-            saved = convert.written(saved, stepper.rule, groups, stepper.averaging, self._saves_first_states)
+            saved = convert.written(saved, self._layout(), groups, stepper.averaging, self._saves_first_states)
             stepper.template.give_out(saved["state"], self.state)
             return saved
 
@@ -365,7 +372,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def torch_state_dict(self) -> dict[str, Any]:
         """`state_dict()` with compact state expanded, for torch's class."""
-        return convert.expanded(self.state_dict(), self._stepper.rule, self.param_groups)
+        return convert.expanded(self.state_dict(), self._layout(), self.param_groups)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take a copy of a checkpoint of this class or torch's. If it does not fit, raise and change nothing."""
@@ -374,13 +381,16 @@ class Optimizer(torch.optim.Optimizer):
         state_dict = state_dict.copy()
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
-        own = self._receiving(state_dict.get("param_groups", ()))
+        count = len(self._groups())
+        own, moved = regrouping.receiving(self._groups(), state_dict.get("param_groups", ()), self._split_keys())
         with torch.inference_mode(False):  # later steps write to it
-            groups, state = convert.read(state_dict, self._stepper.rule, own, self._requested, self._stepper.template)
+            groups, state = convert.read(state_dict, self._layout(), own, self._requested, self._stepper.template)
         with self._stepper.lock:
             self.__setstate__({"state": state, "param_groups": groups})
         # A group added later must agree with the others on these.
         self.defaults.update({name: group[name] for group in groups for name in options.OF_ALL_GROUPS if name in group})
+        if moved:
+            regrouping.announce(self, moved, count)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
@@ -391,6 +401,19 @@ _dynamo_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback
 
 def _is(value: object, default: object) -> bool:
     return value == default if isinstance(value, str) else value is default
+
+
+def _name_like(groups: list[Group], group: Group) -> None:
+    """torch wants names in all groups or in none. Those that are missing are made from the parameters' places."""
+    if not groups or isinstance(group["params"], set):
+        return
+    params = group["params"] = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
+    is_named = "param_names" in group or any(isinstance(each, tuple) for each in params)
+    if "param_names" in groups[0] and not is_named:
+        group["param_names"] = [f"group{len(groups)}.{index}" for index in range(len(params))]
+    elif "param_names" not in groups[0] and is_named:
+        group.pop("param_names", None)
+        group["params"] = [each[1] if isinstance(each, tuple) else each for each in params]
 
 
 def _listed(params: Any) -> Any:

@@ -1,12 +1,13 @@
 """The keywords that every optimizer takes, and how a parameter group becomes a pipeline."""
 
 import difflib
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 import torch
 
-from steepest.engine import fields
+from steepest.engine import fields, holds
 from steepest.engine.clipping import Clipping
 from steepest.engine.codecs import CODED, WIDTHS
 from steepest.engine.pipeline import ROUNDINGS, Pipeline
@@ -50,6 +51,8 @@ UNSAVED = ("backend", "norm_group", "replica_group")
 
 
 _OFF = DEFAULTS | OPTIONAL | {"ema_warmup": False, "differentiable": False, "fused": None}
+_SWITCHES = frozenset({"skip_nonfinite", "fused", "differentiable", "lazy", "ema_warmup"})
+_OF_TRAINERS = ("layer_decay", "stacks", "transposes", "param_name")  # keys with a meaning, though they look like typos
 _STATE_DTYPES = (None, *reversed(WIDTHS))
 
 
@@ -79,17 +82,11 @@ def _is_off(value: Any, default: Any) -> bool:
 def check_groups(rule: type[Rule], groups: Sequence[Mapping[str, Any]]) -> None:
     """Raise unless the groups' hyperparameters and options are in range, and fit together."""
     for group in groups:
-        made = rule(**{name: fields.plain(group[name]) for name in fields.names(rule) if name in group})
+        made = checked_rule(rule, group)
         made._check_shapes(tuple(param.shape) for param in group["params"] if not torch.nn.parameter.is_lazy(param))
         if made._is_lazy() and not group.get("lazy", True):
             raise ValueError(f"{rule.__name__} is always lazy, so it cannot take lazy=False")
-        for name in (
-            *fields.flags(rule),
-            "skip_nonfinite",
-            "fused",
-            "differentiable",
-            *{"lazy", "ema_warmup"}.difference(fields.names(rule)),
-        ):
+        for name in (*fields.flags(rule), *_SWITCHES.difference(fields.names(rule))):
             if isinstance(group.get(name), str):
                 raise ValueError(f"{name} must be True or False, got {group[name]!r}")
         if group["ema_decay"] is not None:
@@ -98,6 +95,25 @@ def check_groups(rule: type[Rule], groups: Sequence[Mapping[str, Any]]) -> None:
     clipping_of(rule, groups)
     for group in groups:
         _check_storage(group)
+
+
+def checked_rule(rule: type[Rule], group: Mapping[str, Any]) -> Rule:
+    values = {name: fields.plain(group[name]) for name in fields.names(rule) if name in group}
+    for name in fields.numbers(rule):
+        # Python takes these for 1 and 0. False may stand for a term that is off, but not for a rate.
+        for value in given if isinstance(given := values.get(name), tuple) else [given]:
+            if value is True or (value is False and name == "lr"):
+                raise ValueError(f"{name} must be a number, got {value}")
+    return rule(**values)
+
+
+def warn_of_typos(rule: type[Rule], group: Mapping[str, Any], known: Iterable[str]) -> None:
+    """A group may have keys of its user's own, also ours with a further word. But nearly ours is hardly meant."""
+    ours = {*known, *fields.names(rule), *Options.__annotations__, "params", "param_names"}
+    for key in [key for key in group if key not in ours and isinstance(key, str)]:
+        others = [name for name in ours if f"_{name}_" not in f"_{key}_" and key not in _OF_TRAINERS]
+        for near in difflib.get_close_matches(key.strip().lower(), others, n=1, cutoff=0.8):
+            warnings.warn(f"steepest makes no use of a group's key {key!r}; did you mean {near!r}?", stacklevel=4)
 
 
 def _check_storage(group: Mapping[str, Any]) -> None:
@@ -165,4 +181,5 @@ def pipeline_of(rule: type[Rule], group: Mapping[str, Any], clipping: Clipping |
         fields.unchecked(rule, group),
         {name: optional(rule, group, name) for name in ("lazy", "ema_warmup")},
     )
-    return Pipeline.of(made, clipping or Clipping(), group["ema_decay"], *storage, skippable=True, **switches)
+    pipeline = Pipeline.of(made, clipping or Clipping(), group["ema_decay"], *storage, skippable=True, **switches)
+    return holds.completed(pipeline)

@@ -1,6 +1,5 @@
 """Prodigy, with its estimate where trainers look for it."""
 
-import warnings
 from typing import Any
 
 from torch import Tensor
@@ -61,11 +60,6 @@ class Prodigy(Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
-        if self._stepper.norm_group is None and any(hasattr(p, "_fsdp_flattened") for p in param_group["params"]):
-            warnings.warn(
-                "steepest.Prodigy finds a rate for each rank's FSDP1 shards: pass norm_group=model.process_group",
-                stacklevel=2,
-            )
         param_group["d"] = self.param_groups[0].get("d", param_group["d0"])
 
     def state_dict(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 
 from steepest.backends.torch import moved
 from steepest.graph import Level
-from steepest.optim import shards
+from steepest.optim import fsdp, shards
 
 
 def _pieces(param: Any) -> int:
@@ -43,6 +43,7 @@ class Ranks:
     @staticmethod
     def of(params: Sequence[torch.Tensor], norm_group: Any) -> "Ranks | None":
         """None where this process has all there is."""
+        norm_group = fsdp.norm_group(params) if norm_group is None else norm_group
         return Ranks(params, norm_group) if norm_group is not None or any(map(shards.is_sharded, params)) else None
 
     def bucket(self, param: torch.Tensor) -> int:

@@ -1,7 +1,7 @@
 """A model's repeated blocks, and its parameters in their order."""
 
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from torch import nn
@@ -18,34 +18,61 @@ class Place:
     use: Use
     ancestors: tuple[nn.Module, ...]  # from the model down to the module that holds it
     block: nn.Module | None
-    passed: int  # how many blocks come before it
 
 
-def places(model: nn.Module, blocks: Sequence[nn.Module]) -> list[Place]:
-    """In the order of definition, but some Hugging Face models define their head before their `base_model`."""
-    found, known, passed = list[Place](), set(blocks), set[nn.Module]()
+def places(model: nn.Module, blocks: Sequence[nn.Module], as_defined: bool = False) -> list[Place]:
+    """In the order in which data seems to pass them; or `as_defined`, but for a `base_model`."""
+    found, known = list[Place](), set(blocks)
 
     def visit(path: str, ancestors: tuple[nn.Module, ...], block: nn.Module | None) -> None:
-        module, base = ancestors[-1], getattr(ancestors[-1], "base_model", None)
+        module = ancestors[-1]
         inside = module if block is None and module in known else block
-        found.extend(Place(use, ancestors, inside, len(passed)) for use in uses(module, path))
-        for name, child in sorted(module._modules.items(), key=lambda pair: pair[1] is not base):
-            if child is not None and child not in ancestors:
+        found.extend(Place(use, ancestors, inside) for use in uses(module, path))
+        for name, child in _in_order(module, set() if as_defined or inside is not None else known):
+            if child not in ancestors:
                 visit(f"{path}{name}.", (*ancestors, child), inside)
-        if inside is module:
-            passed.add(module)
 
     visit("", (model,), None)
     return found
 
 
-def outermost(model: nn.Module) -> list[nn.Module]:
-    """The outermost repeated modules, without minor repeats such as a list of output heads."""
-    return _major(list(dict.fromkeys(_repeats(model))))
+def _in_order(module: nn.Module, blocks: Set[nn.Module]) -> list[tuple[str, nn.Module]]:
+    """Its children as they are defined, but a `base_model` before its head, and the bottom of a U before the way up."""
+    base = getattr(module, "base_model", None)
+    children = [(name, child) for name, child in module._modules.items() if child is not None]
+    children.sort(key=lambda pair: pair[1] is not base)
+    stacks = [pair for pair in children if blocks and not blocks.isdisjoint(pair[1].modules())]
+    if (
+        len(stacks) > 1
+        and not isinstance(module, _CONTAINERS)
+        and _is_bottom(*[child for _, child in stacks[::-1][:3]])
+    ):
+        children.remove(stacks[-1])
+        children.insert(children.index(stacks[-2]), stacks[-1])
+    return children
+
+
+def _is_bottom(middle: nn.Module, up: nn.Module, down: nn.Module | None = None) -> bool:
+    """Whether `middle`, which is defined last, has the width that the stages of `up` start with and `down` ends in."""
+    if isinstance(middle, nn.ModuleList) or not isinstance(up, nn.ModuleList) or not _is_full_block(up):
+        return False
+    if isinstance(down, nn.ModuleList) and len(down) == len(up) and _is_full_block(middle):
+        return _width(middle) == _width(down[-1]) and any(use.is_convolution for use in all_uses(down))
+    return _width(up[0]) == _width(middle) != _width(up[-1])
+
+
+def _width(module: nn.Module) -> int:
+    """What most of its layers give."""
+    widths = Counter(use.widths[1] for use in all_uses(module) if use.is_layer)
+    return widths.most_common(1)[0][0] if widths else 0
+
+
+def has_blocks(module: nn.Module) -> bool:
+    return next(_repeats(module), None) is not None
 
 
 def innermost(model: nn.Module) -> list[nn.Module]:
-    """As `outermost`, but a stage gives way to its blocks, and a block counts even without a twin beside it."""
+    """The repeated modules, without minor repeats such as a list of heads. A stage gives way to its blocks."""
     listed = [
         (module, child)
         for module in model.modules()

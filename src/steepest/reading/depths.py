@@ -12,9 +12,19 @@ from steepest.reading.blocks import Place
 _MOST_COLOURS = 4
 
 
-def reads_pixels(place: Place) -> bool:
-    use = place.use
-    return use.is_convolution and use.is_layer and place.block is None and use.widths[0] <= _MOST_COLOURS
+def reading_pixels(places: Sequence[Place]) -> set[Place]:
+    """The convolutions that take an image or a latent: of few channels, or of a width that no layer before gives.
+
+    The latter is the model's first layer, or cuts patches.
+    """
+    found, widths = set(), set[int]()
+    for place in [place for place in places if place.use.is_layer]:
+        use, (inputs, outputs) = place.use, place.use.widths
+        if use.is_convolution and place.block is None:
+            is_new = inputs not in widths and inputs < outputs and (use.cuts_patches or not widths)
+            found |= {place} if is_new or inputs <= _MOST_COLOURS else set()
+        widths.add(outputs)
+    return found
 
 
 class Towers(NamedTuple):
@@ -59,11 +69,11 @@ class Towers(NamedTuple):
 
 def _inputs(places: Sequence[Place]) -> list[Place]:
     """The layers that take data: tables, and those of a width that nothing before them has."""
-    found, widths = [], set[int]()
+    found, widths, stems = [], set[int](), reading_pixels(places)
     for place in places:
         use = place.use
         is_new = use.is_layer and not any(use.widths[0] % width == 0 for width in widths if width > _MOST_COLOURS)
-        if place.block is None and (use.is_lookup or reads_pixels(place) or is_new):
+        if place.block is None and (use.is_lookup or place in stems or is_new):
             found.append(place)
         if use.is_layer or use.is_lookup:
             widths.add(use.widths[1] if use.is_layer else use.shape[1])

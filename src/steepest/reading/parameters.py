@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 
 from torch import nn
 
-from steepest.reading import blocks, declared, heads
+from steepest.reading import blocks, copies, declared, heads
 from steepest.reading.blocks import Place
-from steepest.reading.depths import Towers, reads_pixels
-from steepest.reading.tensors import Use
+from steepest.reading.depths import Towers, reading_pixels
+from steepest.reading.tensors import Use, all_uses, check_has_shapes
 
 Kind = Literal["embedding", "hidden", "head", "other"]
 KINDS: tuple[Kind, ...] = ("embedding", "head", "hidden", "other")  # a tied parameter has the first of its roles
@@ -26,21 +26,36 @@ class Role(NamedTuple):
     stacked: bool = False
     """Whether its last two dimensions are the matrix, and the others count matrices."""
     split: int = 1
-    """How many equal matrices its rows are."""
+    """How many equal matrices it is, which each give some of the outputs."""
 
 
 class Reading(NamedTuple):
     roles: dict[nn.Parameter, Role]
     top: int  # the depth of what follows the blocks
     unsure: set[nn.Parameter]
-    spared: set[nn.Parameter]  # from decay, for more than being a bias or a norm
     stacks: set[nn.Parameter]  # if they are hidden
+    transposed: set[nn.Parameter]  # their columns are the outputs, as in GPT-2
 
 
 def read(model: nn.Module) -> Reading:
+    check_has_shapes(model)
+    originals = copies.find(model)
+    reading = _read(copies.without(model, originals))
+    for part, original in originals.items():
+        for use, twin in zip(all_uses(part), all_uses(original), strict=True):
+            reading.roles.setdefault(use.param, reading.roles[twin.param])
+            reading.transposed.update({use.param} if twin.param in reading.transposed else ())
+    return reading
+
+
+def _read(model: nn.Module) -> Reading:
     places = blocks.places(model, blocks.innermost(model))
     towers, embeddings, undecayed = Towers.of(places), declared.embeddings(model), declared.undecayed(model)
+    stems = reading_pixels(places) if towers.top > 1 else set()
     outputs = heads.find(places, declared_heads := declared.heads(model), towers)
+    outputs = {place: is_sure for place, is_sure in outputs.items() if place not in stems}
+    kinds = {place.use.kind for place in places if place.use.is_transposed}
+    transposed = {x.use.param for x in places if x.use.kind in kinds and x.use.is_transposed is not False}
     output_modules = {place.use.module for place in outputs if place.block is None}
 
     def kind_of(place: Place) -> tuple[Kind, bool]:
@@ -48,7 +63,7 @@ def read(model: nn.Module) -> Reading:
         use = place.use
         if use.is_vector or use.is_offset or use.is_depthwise:
             return "other", True
-        if use.is_table or use.param in embeddings or (reads_pixels(place) and towers.top > 1):
+        if use.is_table or use.param in embeddings or place in stems:
             return "embedding", True
         if place in outputs or use.param in declared_heads:
             return "head", outputs.get(place, True)
@@ -58,7 +73,7 @@ def read(model: nn.Module) -> Reading:
 
     spared = undecayed | {place.use.param for place in places if _is_spared(place.use)}
     stacks = {place.use.param for place in places if len(place.use.shape) > 2 and not place.use.is_convolution}
-    reading = Reading({}, towers.top, set(), spared, stacks)
+    reading = Reading({}, towers.top, set(), stacks, transposed)
     for place, depth in zip(places, towers.depths(places), strict=True):
         use, (kind, is_sure) = place.use, kind_of(place)
         role = Role(

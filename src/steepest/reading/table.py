@@ -21,19 +21,21 @@ class Roles(Mapping[str, Role]):
         self._params = dict(model.named_parameters())
         self._aliases = dict(model.named_parameters(remove_duplicate=False))
         self._title = type(model).__name__
-        self._roles, self._top, unsure, spared, stacks = read(model)
+        self._roles, self._top, unsure, stacks, transposed = read(model)
         for pattern, changes in overrides.items():
             for name in self._matching(pattern):
                 param = self._aliases[name]
-                self._roles[param] = _overridden(name, self._roles[param], changes, param in stacks)
+                self._roles[param] = _overridden(
+                    name, self._roles[param], changes, param in stacks, param in transposed
+                )
+                if "transposed" in changes:
+                    (transposed.add if changes["transposed"] else transposed.discard)(param)
                 if changes.keys() & {"role", "stacked", "split"}:
                     unsure.discard(param)
-                if "decay" in changes:
-                    (spared.discard if changes["decay"] else spared.add)(param)
+        self._transposed = {param for param in transposed if self._roles[param].role == "hidden"}
         self._has_levels = self._top > 1 or any("depth" in changes for changes in overrides.values())
         self._top = max([self._top, *(role.depth for role in self._roles.values())])
         self._unsure = [name for name, param in self._params.items() if param in unsure and param.requires_grad]
-        self._spared = {name for name, param in self._params.items() if param in spared}
 
     def _matching(self, pattern: str) -> list[str]:
         if not (names := [name for name in self._aliases if fnmatchcase(name, pattern)]):
@@ -54,7 +56,12 @@ class Roles(Mapping[str, Role]):
     def __repr__(self) -> str:
         rows = [("name", "shape", "role", "depth", "decay")]
         for name, (shape, role, depth, decay, stacked, split) in self.items():
-            notes = ", stacked" * stacked + f", split {split}" * (split > 1) + ", unsure" * (name in self._unsure)
+            notes = (
+                ", stacked" * stacked
+                + f", split {split}" * (split > 1)
+                + ", transposed" * (self._params[name] in self._transposed)
+            )
+            notes += ", unsure" * (name in self._unsure)
             rows.append((name, str(shape), role + notes, str(depth), "yes" if decay else "no"))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
@@ -64,9 +71,15 @@ class Roles(Mapping[str, Role]):
 
         Whatever follows the blocks gets `lr`, and each level below has `layer_decay` times the rate of the one above.
         """
-        check_rates(lr, weight_decay, layer_decay)
+        if not 0 < layer_decay <= 1:
+            raise ValueError(f"layer_decay must be above 0 and at most 1, got {layer_decay!r}")
+        if not (lr >= 0 and weight_decay >= 0):
+            raise ValueError(f"lr and weight_decay must be 0 or more, got {lr!r} and {weight_decay!r}")
         if layer_decay < 1 and not self._has_levels:
-            raise ValueError(no_blocks(self._title, layer_decay))
+            raise ValueError(
+                f"layer_decay={layer_decay} needs repeated blocks, and {self._title} has none: "
+                "keep them in an nn.ModuleList, or pass layer_decay=1.0"
+            )
         members = defaultdict(list)
         for name, param in self._params.items():
             if param.requires_grad:
@@ -74,7 +87,10 @@ class Roles(Mapping[str, Role]):
                 members[layer_decay ** (self._top - role.depth), weight_decay if role.decay else 0.0].append(
                     (name, param)
                 )
-        return groups_of(members, lr)
+        return [
+            {"params": members[factor, decay], "lr": lr * factor, "weight_decay": decay}
+            for factor, decay in sorted(members, reverse=True)
+        ]
 
 
 def roles(model: nn.Module, overrides: Mapping[str, Mapping[str, Any]] | None = None) -> Roles:
@@ -85,7 +101,7 @@ def roles(model: nn.Module, overrides: Mapping[str, Mapping[str, Any]] | None = 
     Args:
         model: It is not run, and may be on the meta device.
         overrides: From a pattern of names, in which `*` is any text, to other values of `role`, `depth`, `decay`,
-            `stacked` or `split`. Later ones go over earlier ones.
+            `stacked`, `split` or `transposed`. Later ones go over earlier ones.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"roles reads a torch.nn.Module, got {type(model).__name__}")
@@ -102,12 +118,13 @@ def roles(model: nn.Module, overrides: Mapping[str, Mapping[str, Any]] | None = 
     return table
 
 
-def _overridden(name: str, role: Role, changes: Mapping[str, Any], is_stack: bool) -> Role:
+def _overridden(name: str, role: Role, changes: Mapping[str, Any], is_stack: bool, is_transposed: bool) -> Role:
     tests = {
         "role": (KINDS.__contains__, f"one of {KINDS}"),
         "depth": (lambda depth: type(depth) is int and depth >= 0, "a whole number, 0 or more"),
         "decay": (lambda decay: isinstance(decay, bool), "True or False"),
         "stacked": (lambda stacked: isinstance(stacked, bool), "True or False"),
+        "transposed": (lambda transposed: isinstance(transposed, bool), "True or False"),
         "split": (lambda split: type(split) is int and split >= 1, "a whole number, 1 or more"),
     }
     if not isinstance(changes, Mapping) or not changes.keys() <= tests.keys():
@@ -115,38 +132,20 @@ def _overridden(name: str, role: Role, changes: Mapping[str, Any], is_stack: boo
     for key, value in changes.items():
         if not tests[key][0](value):
             raise ValueError(f"the {key} of {name} must be {tests[key][1]}, got {value!r}")
-    new = (role if role.role == "hidden" else role._replace(stacked=is_stack))._replace(**changes)
+    of_role = {key: value for key, value in changes.items() if key != "transposed"}
+    new = (role if role.role == "hidden" else role._replace(stacked=is_stack))._replace(**of_role)
     if new.role != "hidden":
-        if changes.get("stacked") or changes.get("split", 1) > 1:
-            raise ValueError(f"{name} has the role {new.role!r}: only a hidden matrix can be stacked or split")
+        if changes.get("stacked") or changes.get("transposed") or changes.get("split", 1) > 1:
+            raise ValueError(
+                f"{name} has the role {new.role!r}: only a hidden matrix can be stacked or split, or transposed"
+            )
         return new._replace(stacked=False, split=1)
     if len(new.shape) == 1:
         raise ValueError(f"{name} has the shape {new.shape}, so it cannot be a hidden matrix")
-    if new.shape and (rows := new.shape[-2 if new.stacked else 0]) % new.split:
+    outputs = -1 if changes.get("transposed", is_transposed) else -2 if new.stacked else 0
+    if new.shape and (rows := new.shape[outputs]) % new.split:
         raise ValueError(f"split={new.split} does not divide the {rows} rows of {name}")
     return new
-
-
-def check_rates(lr: float, weight_decay: float, layer_decay: float) -> None:
-    if not 0 < layer_decay <= 1:
-        raise ValueError(f"layer_decay must be above 0 and at most 1, got {layer_decay!r}")
-    if not (lr >= 0 and weight_decay >= 0):
-        raise ValueError(f"lr and weight_decay must be 0 or more, got {lr!r} and {weight_decay!r}")
-
-
-def no_blocks(title: str, layer_decay: float) -> str:
-    return (
-        f"layer_decay={layer_decay} needs repeated blocks, and {title} has none: "
-        "keep them in an nn.ModuleList, or pass layer_decay=1.0"
-    )
-
-
-def groups_of(members: Mapping[tuple[float, float], list[Any]], lr: float) -> list[dict[str, Any]]:
-    """From the parameters at each factor of the rate and each decay."""
-    return [
-        {"params": members[factor, decay], "lr": lr * factor, "weight_decay": decay}
-        for factor, decay in sorted(members, reverse=True)
-    ]
 
 
 def listed(names: list[str]) -> str:

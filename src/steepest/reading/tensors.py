@@ -18,6 +18,16 @@ _OFFSET_WORDS = re.compile(r"(^|_)(bias|biases|log|scale|gamma|shift)\d*($|_)|^b
 _LARGEST_KERNEL = 9
 
 
+def check_has_shapes(model: nn.Module) -> None:
+    flattened = [param for param in model.parameters() if getattr(param, "_fsdp_flattened", False)]
+    weights = [getattr(each, "weight", None) for each in model.modules() if isinstance(each, _WEIGHT_LAYERS)]
+    if flattened and (any(getattr(x, "ndim", 2) < 2 for x in weights) or all(x.ndim < 2 for x in flattened)):
+        raise ValueError(
+            f"FSDP1 has flattened the parameters of {type(model).__name__}, so they no longer tell a matrix from a "
+            "bias: read the model before wrapping it, with use_orig_params=True; or shard it with FSDP2's fully_shard"
+        )
+
+
 def final_shape(module: nn.Module, name: str, param: nn.Parameter) -> tuple[int, ...]:
     """The parameter's shape. For a lazy one, a stand-in that tells a matrix from a vector."""
     if not nn.parameter.is_lazy(param):
@@ -62,6 +72,12 @@ class Use:
         kernel = max(self.shape[2:])
         is_like_one = kernel <= _LARGEST_KERNEL and (len(self.shape) > 3 or kernel < min(self.shape[:2]))
         return hasattr(self.module, "kernel_size") or is_like_one
+
+    @cached_property
+    def cuts_patches(self) -> bool:
+        """Whether it is a convolution whose windows lie side by side."""
+        stride = getattr(self.module, "stride", None)
+        return self.is_convolution and stride == self.shape[2:] and math.prod(stride) > 1
 
     @cached_property
     def may_be_a_stack(self) -> bool:
@@ -112,9 +128,24 @@ class Use:
         for names in ("in_features", "out_features"), ("in_channels", "out_channels"):
             if all(isinstance(getattr(module, name, None), int) for name in names) and self.name == "weight":
                 return getattr(module, names[0]), getattr(module, names[1])
-        bias = dict(module.named_parameters(recurse=False)).get("bias")
-        is_transposed = len(shape) == 2 and bias is not None and math.prod(bias.shape) == shape[1] != shape[0]
-        return (shape[0], shape[1]) if is_transposed else (shape[1], shape[0])
+        return (shape[0], shape[1]) if len(shape) == 2 and self.is_transposed else (shape[1], shape[0])
+
+    @cached_property
+    def is_transposed(self) -> bool | None:
+        """Whether its columns are the outputs. None where no bias shows that, as beside a square matrix."""
+        if len(self.shape) < 2 or self.is_convolution or not self.is_map or isinstance(self.module, _WEIGHT_LAYERS):
+            return False
+        own = dict(self.module.named_parameters(recurse=False))
+        bias = own.get("bias" if self.name == "weight" else f"{self.name}_bias")
+        if bias is None or not bias.ndim or self.shape[-1] == self.shape[-2]:
+            return None
+        return bias.shape[-1] == self.shape[-1]
+
+    @cached_property
+    def kind(self) -> str:
+        """The name of its module's class, which may have been scripted."""
+        module = self.module
+        return str(module.original_name if isinstance(module, torch.jit.ScriptModule) else type(module).__name__)
 
 
 def uses(module: nn.Module, path: str = "") -> Iterator[Use]:

@@ -31,8 +31,8 @@ class Adagrad(Rule):
         if not self.rowwise:
             return {"sum": averages.Slot16(init=first, holds="squared")}
         return {
-            "sum": Slot(init=first, reduced=-1, when=lambda shape: len(shape) > 1),
-            "vector_sum": averages.Slot32(init=first, when=lambda shape: len(shape) < 2),  # each element is a row
+            "sum": Slot(init=first, holds="squared", reduced=-1, when=lambda shape: len(shape) > 1),
+            "vector_sum": averages.Slot32(init=first, holds="squared", when=lambda shape: len(shape) < 2),
         }
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:

@@ -33,7 +33,7 @@ class Slot32(Slot):
 
 
 # Made once, since a schedule of the decays asks for them on every step.
-_MOMENTA = Slot(), Slot8(), Slot16(), Slot32()
+_MOMENTA = [slot(holds="signed") for slot in (Slot, Slot8, Slot16, Slot32)]
 _MAGNITUDES = {
     "positive": (Slot8(holds="positive"), Slot16(holds="positive")),
     "squared": (Slot(holds="squared"), Slot16(holds="squared")),
@@ -43,13 +43,16 @@ _MAGNITUDES = {
 def is_above(decay: Value, limit: float) -> bool:
     """A decay that cannot be read for free, such as a tensor on a GPU, counts as an ordinary one."""
     if isinstance(decay, torch.Tensor):
-        return decay.is_cpu and not checks.unreadable(decay) and bool(decay > limit)
+        return not checks.unreadable(decay) and bool(decay > limit)
     return bool(decay > limit)
 
 
-def momentum(decay: Value, int8_limit: float = 0.98) -> Slot:
-    """For a moving average of signed values. Those mostly cancel, and the noise does not."""
-    return _MOMENTA[1 + is_above(decay, int8_limit) + is_above(decay, 0.999) if is_above(decay, 0.95) else 0]
+def momentum(decay: Value, int8_limit: float = 0.98, is_mixed: bool = False) -> Slot:
+    """For a moving average of signed values. Those mostly cancel, and the noise does not.
+
+    One that `is_mixed`, by a rotation or an orthogonalisation, has its weak directions scaled up, and their noise too.
+    """
+    return _MOMENTA[1 + is_above(decay, int8_limit) + is_above(decay, 0.999) if is_above(decay, 0.95) else is_mixed]
 
 
 def magnitude(decay: Value, holds: Literal["positive", "squared"] = "squared") -> Slot:

@@ -34,6 +34,7 @@ class Slot:
         scalar: One number for the whole parameter, instead of one for each element.
         holds: What compact state must know of its values: `"signed"`; `"positive"`, never negative and perhaps
             divided by; `"squared"`, the same but under a square root; `"exact"`, never to be compact.
+            `None`: found from how `update` uses it.
         reduced: -1 or -2: it has the shape of a reduction over that dimension.
         shared: One number for the whole optimizer.
         shape: From the parameter's shape to its own. Only `ops.whole` functions can compute with it.
@@ -42,7 +43,7 @@ class Slot:
 
     init: float | torch.Tensor | Callable[[torch.Tensor], Value] = 0.0
     scalar: bool = False
-    holds: Literal["signed", "positive", "squared", "exact"] = "signed"
+    holds: Literal["signed", "positive", "squared", "exact"] | None = None
     reduced: Literal[-1, -2] | None = None
     shared: bool = False
     shape: Callable[[Shape], Shape] | None = None
@@ -50,7 +51,7 @@ class Slot:
     _narrowest: ClassVar[torch.dtype] = INT4
 
     def __post_init__(self) -> None:
-        if self.holds not in ("signed", "positive", "squared", "exact"):
+        if self.holds not in (None, "signed", "positive", "squared", "exact"):
             raise ValueError(f"holds must be 'signed', 'positive', 'squared' or 'exact', got {self.holds!r}")
         if self.reduced not in (None, -1, -2):
             raise ValueError(f"reduced must be -1, -2 or None, got {self.reduced!r}")

@@ -27,11 +27,11 @@ def require(test: Callable[[Value], bool], wanted: str, **values: Value) -> None
 
 
 def unreadable(tensor: torch.Tensor) -> bool:
-    """A learned or traced hyperparameter has no value to check."""
+    """A learned or traced hyperparameter has no value to check, and reading one on a GPU would wait for that."""
     return (
         torch.compiler.is_compiling()
         or tensor.requires_grad
-        or tensor.is_meta
+        or not tensor.is_cpu
         or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     )
 

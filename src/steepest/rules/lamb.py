@@ -6,7 +6,7 @@ from steepest import ops
 from steepest.graph import Value
 from steepest.rules import checks
 from steepest.rules.adam import Moments
-from steepest.rules.base import Rule, Slot, Slots, Update
+from steepest.rules.base import Rule, Slot, Slots, Update, optional
 from steepest.rules.sgd import check_momentum, momentum_slots, with_momentum
 from steepest.rules.terms import capped
 
@@ -17,12 +17,15 @@ class LAMB(Moments):
 
     eps: Value = 1e-6
     weight_decay: Value = 1e-2
+    always_adapt: bool = optional(True)
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         new = self._moments(capped(grad, param.dtype), state)
         direction = self._direction(new, step) + self.weight_decay * param
         weight, length = ops.norm(param), ops.norm(direction)
         trust = ops.where((weight > 0) & (length > 0), weight / ops.where(length > 0, length, 1), 1)
+        if not self.always_adapt:
+            trust = ops.where(self.weight_decay != 0, trust, 1)
         return param - self.lr * trust * direction, new
 
 
@@ -30,7 +33,7 @@ class LAMB(Moments):
 class LARS(Rule):
     """SGD, each tensor's gradient scaled to its norm (You et al., 2017). Not for batches of ordinary size.
 
-    As in timm, a tensor without weight decay is not scaled, unless `always_adapt` is set. `trust_clip` gives LARC.
+    With `always_adapt=False` a tensor without weight decay is not scaled, as in timm. `trust_clip` gives LARC.
     """
 
     lr: Value = 1.0
@@ -41,7 +44,7 @@ class LARS(Rule):
     trust_coeff: Value = 1e-3
     eps: Value = 1e-8
     trust_clip: bool = False
-    always_adapt: bool = False
+    always_adapt: bool | None = None
 
     def __post_init__(self) -> None:
         checks.non_negative(lr=self.lr, weight_decay=self.weight_decay, trust_coeff=self.trust_coeff, eps=self.eps)
@@ -56,7 +59,7 @@ class LARS(Rule):
         trust = ops.where((weight > 0) & (length > 0), self.trust_coeff * weight / bound, 1)
         if self.trust_clip:
             trust = ops.where(trust < self.lr, trust / ops.where(self.lr > 0, self.lr, 1), 1)
-        if not self.always_adapt:
+        if self.always_adapt is False:
             trust = ops.where(self.weight_decay != 0, trust, 1)
         grad = trust * (grad + self.weight_decay * param)
         direction, new = with_momentum(grad, state, step, self.momentum, self.dampening, self.nesterov)

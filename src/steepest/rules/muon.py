@@ -28,6 +28,7 @@ class _Matrices(NamedTuple):
 
     stacked: bool
     split: int
+    transposed: bool
     coefficients: newton_schulz.Coefficients
     steps: int
     eps: Value
@@ -41,16 +42,27 @@ class _Matrices(NamedTuple):
                 "pass the whole model, or put it in a group with use_muon=False. "
                 "If Hugging Face's Trainer made the groups, use steepest.integrations.transformers.attach"
             )
+        if self.transposed and len(param) > 2 and not self.stacked:
+            raise ValueError(f"transposed=True takes a matrix or a stack of them, got the shape {param}")
         *leading, rows, columns = param if self.stacked else (param[0], math.prod(param[1:]))
+        rows, columns = (columns, rows) if self.transposed else (rows, columns)
         if rows % (split := int(self.split)):
             raise ValueError(f"split={split} does not divide the {rows} rows of a parameter of the shape {param}")
         return math.prod(leading) * split, rows // split, columns
+
+    def turned(self, tensors: Tensor) -> Tensor:
+        """With a row for each neuron, and back."""
+        return tensors.mT if self.transposed else tensors
+
+    def shaped(self, matrices: Tensor, like: Tensor) -> Tensor:
+        return self.turned(matrices.reshape(self.turned(like).shape))
 
     def orthogonalized(self, momenta: Tensor) -> Tensor:
         """Those of a batch of parameters, as one batch of matrices that are scaled for their shape."""
         count, rows, columns = self.shape(tuple(momenta.shape[1:]))
         steps = newton_schulz.triples(self.coefficients, int(self.steps))
-        matrices = newton_schulz.orthogonalized(momenta.reshape(len(momenta) * count, rows, columns), steps, self.eps)
+        matrices = self.turned(momenta).reshape(len(momenta) * count, rows, columns)
+        matrices = newton_schulz.orthogonalized(matrices, steps, self.eps)
         return matrices.mul_(_RATE_FOR_SHAPE[self.adjust](rows, max(1, columns)))
 
 
@@ -61,7 +73,7 @@ def _whole(function: Callable[..., Any]) -> dict[bool, Callable[..., Any]]:
 
 @_whole
 def _directions(momenta: Tensor, matrices: _Matrices) -> Tensor:
-    return matrices.orthogonalized(momenta).reshape(momenta.shape)
+    return matrices.shaped(matrices.orthogonalized(momenta), momenta)
 
 
 @_whole
@@ -74,7 +86,7 @@ def _balanced_directions(momenta: Tensor, moments: Tensor, beta2: Value, matrice
     factors = 1 / (ops.sqrt(moment) + _NEURON_EPS)
     before, after = (ops.sqrt(each.sum(1, keepdim=True)) for each in (squares, squares * factors * factors))
     length = 0.2 * math.sqrt(rows * columns) if matrices.adjust == "match_rms_adamw" else before
-    return (update * (factors * length / (after + _NEURON_EPS))).reshape(momenta.shape), moment.reshape(moments.shape)
+    return matrices.shaped(update * (factors * length / (after + _NEURON_EPS)), momenta), moment.reshape(moments.shape)
 
 
 @dataclass(frozen=True)
@@ -82,8 +94,9 @@ class Muon(Rule):
     """Orthogonalised momentum (Jordan et al., 2024). Not for embeddings, output layers, or very small batches.
 
     A tensor of more than two dimensions is flattened after the first, unless it is `stacked`: then its last two are
-    the matrix. Its rows are `split` equal matrices. With `use_muon=False` the rule is AdamW, in which `betas` goes
-    before `adamw_betas`, and `eps` stands in for an `adamw_eps` of None.
+    the matrix. Its rows, or if it is `transposed` its columns, are the outputs of `split` equal matrices. With
+    `use_muon=False` the rule is AdamW, in which `betas` goes before `adamw_betas`, and `eps` stands in for an
+    `adamw_eps` of None.
     """
 
     lr: Value = 1e-3
@@ -100,6 +113,7 @@ class Muon(Rule):
     cautious_weight_decay: bool = optional(False)
     stacked: bool = optional(False)
     split: int = optional(1)
+    transposed: bool = optional(False)
     betas: tuple[Value, Value] | None = optional(None)
 
     def __post_init__(self) -> None:
@@ -122,10 +136,13 @@ class Muon(Rule):
 
     @property
     def _matrices(self) -> _Matrices:
-        return _Matrices(self.stacked, self.split, self.ns_coefficients, self.ns_steps, self.eps, self.adjust_lr_fn)
+        layout = self.stacked, self.split, self.transposed
+        return _Matrices(*layout, self.ns_coefficients, self.ns_steps, self.eps, self.adjust_lr_fn)
 
     def slots(self) -> dict[str, Slot]:
-        return {"momentum_buffer": averages.momentum(self.momentum)} if self.use_muon else adam_slots(self._adamw_betas)
+        if not self.use_muon:
+            return adam_slots(self._adamw_betas)
+        return {"momentum_buffer": averages.momentum(self.momentum, is_mixed=True)}
 
     def _divisors(self) -> dict[str, str]:
         return {"exp_avg": "exp_avg_sq"}
@@ -172,7 +189,10 @@ class NorMuon(Muon):
         checks.require(lambda beta: 0 <= beta < 1, "at least 0 and below 1", beta2=self.beta2)
 
     def slots(self) -> dict[str, Slot]:
-        by_row = Slot(reduced=-1) if self.stacked else Slot(shape=lambda shape: (*shape[:1], 1))
+        if self.stacked:
+            by_row = Slot(reduced=-2 if self.transposed else -1, holds="squared")
+        else:
+            by_row = Slot(shape=lambda shape: (*(shape[-1:] if self.transposed else shape[:1]), 1), holds="squared")
         return super().slots() | ({"second_momentum_buffer": by_row} if self.use_muon else {})
 
     def _direction(self, momentum: Value, state: Slots) -> Update:

@@ -25,7 +25,7 @@ class Rprop(Rule):
         checks.require(lambda etas: 0 < etas[0] < 1 < etas[1], "(a, b) with 0 < a < 1 < b", etas=self.etas)
 
     def slots(self) -> dict[str, Slot]:
-        return {"prev": Slot(), "step_size": Slot(init=self.lr, holds="exact")}
+        return {"prev": Slot(holds="signed"), "step_size": Slot(init=self.lr, holds="exact")}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         shrink, grow = self.etas

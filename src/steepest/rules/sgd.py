@@ -26,7 +26,7 @@ def with_momentum(grad: Value, state: Slots, step: Value, momentum: Value, dampe
     if "momentum_buffer" not in state:
         return grad, {}
     # The first gradient enters undamped.
-    buffer = momentum * state["momentum_buffer"] + ops.where(step > 1, 1 - dampening, 1) * grad
+    buffer = momentum * state["momentum_buffer"] + ops.where((step > 1) & (momentum != 0), 1 - dampening, 1) * grad
     return grad + momentum * buffer if nesterov else buffer, {"momentum_buffer": buffer}
 
 

@@ -8,7 +8,7 @@ import torch
 
 from steepest import ops
 from steepest.graph import Value, widest_float
-from steepest.rules import checks
+from steepest.rules import averages, checks
 from steepest.rules.adam import Moments
 from steepest.rules.base import Shape, Slot, Slots, Update, optional
 from steepest.rules.terms import capped, decayed, mean_square
@@ -94,7 +94,7 @@ class SOAP(Moments):
     def slots(self) -> dict[str, Slot]:
         sides = _SIDES[:2] if self.merge_dims else _SIDES
         squares = {side + part: self._square(dim) for part in ("", "_basis") for dim, side in enumerate(sides)}
-        return super().slots() | squares
+        return super().slots() | {"exp_avg": averages.momentum(self.betas[0], is_mixed=True)} | squares
 
     def _divisors(self) -> dict[str, str]:
         return {}  # the two moments are in different bases

@@ -4,7 +4,7 @@
 which keys are saved follows from the options alone, wherever that loses nothing, and they are those of format 1.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from steepest.engine.pipeline import Pipeline
 from steepest.graph import widest_float
 from steepest.optim import shards
 from steepest.optim.checkpoint.matching import unwrapped
-from steepest.optim.checkpoint.origin import ALGORITHM, FORMAT, INSIDE
+from steepest.optim.checkpoint.origin import ALGORITHM, INSIDE
 from steepest.optim.options import Group
 
 BY_NAME = "steepest_training_weights"
@@ -78,16 +78,3 @@ def check_is_whole(name: str, param: torch.Tensor, state: Mapping[str, Any], gro
         raise ValueError(
             f"the checkpoint lacks {EMA_ROWS!r} for {name}: a lazy average cannot take flatten_optimizer_state_dict"
         )
-
-
-def from_format_1(groups: Sequence[Group], states: dict[Any, Any]) -> None:
-    """There the average had the latest weights, a flag stood for its count, and it was not warmed up by default."""
-    old = [group for group in groups if group.get(FORMAT) == 1]
-    keys = [key for group in old for key in group["params"] if EMA in (states.get(key) or ())]
-    steps = max((float(shards.local(states[key].get(STEP, 1))) for key in keys), default=0.0)
-    for key in keys:
-        is_started = float(shards.local(states[key].get(EMA_STEPS, 1))) > 0
-        states[key] = {**states[key], EMA_STEPS: max(steps, 1.0) if is_started else -steps, EMA_SHARE: 0.0}
-    for group in old:
-        if group.get("ema_decay") is not None:
-            group.setdefault("ema_warmup", False)

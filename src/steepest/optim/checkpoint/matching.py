@@ -4,6 +4,8 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from steepest.optim.options import Group
 
 _WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module")
@@ -22,6 +24,23 @@ def _names(groups: Sequence[Mapping[str, Any]]) -> list[list[str]] | None:
         return None
     names = [list(map(unwrapped, group["param_names"])) for group in groups]
     return names if len(set().union(*names)) == sum(len(group["params"]) for group in groups) else None
+
+
+def by_keys(states: Mapping[Any, Any], keys: Sequence[Any]) -> dict[Any, Any]:
+    """The saved states under the keys that the groups list. JSON and the like have turned numbers into text."""
+    own = {str(key): key for key in keys}
+    found = {own.get(str(key), key): state for key, state in states.items()}
+    if len(found) < len(states):
+        raise ValueError("the checkpoint has two states for one parameter, under its number and under that as text")
+    listed = set(keys)
+    for key, state in found.items():
+        is_a_parameters = isinstance(state, Mapping) and (isinstance(key, int | torch.Tensor) or "step" in state)
+        if key not in listed and (is_a_parameters or (isinstance(key, str) and key.isdigit())) and state:
+            raise ValueError(
+                f"the checkpoint has state under the key {key if isinstance(key, int | str) else 'of a tensor'!r}, "
+                f"which is no parameter of its groups; they have {list(keys)[:3]} and so on"
+            )
+    return found
 
 
 def match(saved: Sequence[Group], own: Sequence[Group]) -> list[tuple[Group, list[Any]]]:

@@ -1,13 +1,15 @@
 """One parameter's saved state: whether it is whole, and its copy in the optimizer's own form."""
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from steepest.backends.torch import as_real
 from steepest.engine import fields, layout, state
-from steepest.engine.entries import AVERAGE, STEP, TRAINING_WEIGHTS
+from steepest.engine.entries import AVERAGE, STEP, TRAINING_WEIGHTS, Table
 from steepest.engine.pipeline import Pipeline
 from steepest.optim import sharded_state, shards
 from steepest.optim.checkpoint import averages
@@ -52,6 +54,22 @@ def check_complete(name: str, param: torch.Tensor, saved: Mapping[str, Any], pip
         count = count.item() if layout.is_plain(count) else 0
     if isinstance(count, int | float) and not (count >= 0 and count % 1 == 0):
         raise ValueError(f"the checkpoint's {STEP!r} of {name} must be a whole number, 0 or more, got {count}")
+
+
+def check_values(name: str, state: Mapping[str, Any], table: Table) -> None:
+    """Raise for a slot that would make NaN of the weights, or a step of any size."""
+    for slot in table.slots:
+        is_size = slot.holds in ("positive", "squared") or slot.name == "square_avg"  # which centering keeps exact
+        for entry in table.found(slot, state):
+            values = shards.local(state[entry.key])
+            is_readable = isinstance(values, torch.Tensor) and layout.is_plain(values := values.detach())
+            if is_readable and values.numel() and (values := as_real(values)).is_floating_point():
+                least = values.min().item()  # NaN if any is
+                if math.isnan(least) or (is_size and least < 0):
+                    raise ValueError(
+                        f"the checkpoint's {slot.name!r} of {name} has {'a negative value' if least < 0 else 'a NaN'}: "
+                        "it is damaged, or its run had diverged. To start a parameter afresh, delete all of its state"
+                    )
 
 
 def _can_be_switched_off(rule: Rule, slot: str) -> bool:
