@@ -1,6 +1,5 @@
 """Training on several ranks gives what one process gives on the whole batch."""
 
-import functools
 import io
 import math
 from unittest import mock
@@ -56,8 +55,7 @@ def test_ddp(views):
 def zero(params, **options):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    ours = functools.partial(steepest.AdamW, norm_group=dist.group.WORLD)
-    return ZeroRedundancyOptimizer(params, ours, max_grad_norm=CLIP, **SETTINGS | options)
+    return ZeroRedundancyOptimizer(params, steepest.AdamW, max_grad_norm=CLIP, **SETTINGS | options)
 
 
 @pytest.mark.parametrize("views", [False, True])

@@ -18,6 +18,7 @@ import torch
 
 from steepest import ops
 from steepest.backends.torch import as_real
+from steepest.engine import layout
 from steepest.engine.entries import EMA, EMA_ROWS, EMA_SHARE, EMA_STEPS, EMA_TIME
 from steepest.graph import Value
 
@@ -87,15 +88,23 @@ def check_rows(name: str, state: Mapping[str, Any], weights: torch.Tensor) -> No
         )
 
 
-def catch_up_rows(state: MutableMapping[str, Any], weights: torch.Tensor, rows: torch.Tensor, skipped: Value) -> None:
+@torch.no_grad()
+def catch_up_rows(
+    state: MutableMapping[str, Any], weights: torch.Tensor, rows: torch.Tensor, skipped: Value, is_compiled: bool
+) -> None:
     """Before these rows change. They may repeat. `skipped` is a tensor only where reading it would wait."""
     start_rows(state)
     average, times = state[EMA], state[EMA_ROWS]
+    is_plain = times.dtype == torch.float64 and times.is_cpu and times.shape == weights.shape[:1]
+    if is_compiled and is_plain and all(x.is_contiguous() and layout.is_backed(x) for x in (average, weights, times)):
+        from steepest.backends.llvm import catch_up as kernel  # LLVM is slow to load
+
+        kernel.run(as_real(average), as_real(weights), times, rows, state[EMA_TIME].item())
+        return
     old, now = times.index_select(0, rows), state[EMA_TIME].expand(len(rows))
     share, now = _owed(state, old), ops.where(skipped, old, now)
     found = weights.index_select(0, rows).to(average.dtype)
-    mixed = _mixed(average.index_select(0, rows), found, ops.where(skipped, 0, share))
-    average.index_copy_(0, rows, mixed)
+    average.index_copy_(0, rows, _mixed(average.index_select(0, rows), found, ops.where(skipped, 0, share)))
     times.index_copy_(0, rows, now)
 
 

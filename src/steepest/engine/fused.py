@@ -90,6 +90,8 @@ class Launchers:
             is_run = order == list(range(len(order)))  # a slice is quicker to take on every step
             self._parts.append(_Part(launcher, slice(len(order)) if is_run else np.array(order), bucket))
         self.count = len(self._parts)
+        self._addresses: np.ndarray | None = None
+        self._runs: list[tuple[memoryview, memoryview]] = []
 
     @staticmethod
     def ready(
@@ -103,7 +105,7 @@ class Launchers:
         rows = enumerate(row._replace(group=0) for _, row in steps)
         launchers = Launchers(rows, addresses[:, 1:], [0, len(numbers)], looked_up=looked_up)
         launchers.set_numbers(numbers)
-        launchers.set_grads(addresses[:, 0])
+        launchers.set_grads(addresses[:, 0].copy())
         return launchers
 
     def set_numbers(self, numbers: Sequence[Value]) -> None:
@@ -112,8 +114,17 @@ class Launchers:
 
     def set_grads(self, addresses: np.ndarray) -> None:
         """The address of the gradient at each index, or 0 to leave that row out."""
-        for launcher, indices, _ in self._parts:
-            launcher.grads[:] = addresses[indices]
+        if addresses is not self._addresses:  # they usually lie where they did, and NumPy is slow to copy a few
+            self._addresses = addresses
+            runs = [
+                (part.launcher.grads, addresses[part.indices]) for part in self._parts if type(part.indices) is slice
+            ]
+            self._runs = [(target.data, source.data) for target, source in runs]
+        for target, source in self._runs:
+            target[:] = source
+        for launcher, indices, _ in self._parts if len(self._runs) < self.count else ():
+            if type(indices) is not slice:
+                launcher.grads[:] = addresses[indices]
 
     def set_lookups(self, by_index: Mapping[int, lookups.Lookups]) -> None:
         """Those of every table that has a gradient. The caller keeps them alive."""

@@ -38,9 +38,14 @@ def is_addressable(tensor: torch.Tensor) -> bool:
 
 def is_backed(tensor: torch.Tensor) -> bool:
     """Whether a plain tensor's storage is all there. Sharding and offloading free it under a live tensor."""
-    end = tensor.storage_offset() * tensor.itemsize + extent(tensor)
     # Asking for the address also gives a copy-on-write tensor its own memory, which a kernel may write to.
-    return bool(tensor.nbytes == 0 or (end <= tensor.untyped_storage().nbytes() and tensor.data_ptr()))
+    return not tensor.nbytes or (fits_its_storage(tensor) and bool(tensor.data_ptr()))
+
+
+def fits_its_storage(tensor: torch.Tensor) -> bool:
+    size = tensor.nbytes if tensor.is_contiguous() else extent(tensor)
+    end = size + offset * tensor.itemsize if size and (offset := tensor.storage_offset()) else size
+    return bool(end <= tensor.untyped_storage().nbytes())
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

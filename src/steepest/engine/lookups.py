@@ -18,24 +18,28 @@ def has_rows(grad: torch.Tensor) -> bool:
     return bool(grad.sparse_dim() and grad.numel()) and not (grad.is_meta or isinstance(grad, FakeTensor))
 
 
-def of(name: str, grad: torch.Tensor, may_compile: bool = False) -> Lookups:
-    """On a CPU it raises for an index outside the table. Elsewhere it does not wait to find that out."""
-    indices, values, dims = grad._indices(), grad._values(), grad.sparse_dim()
-    lengths = grad.shape[:dims]
-    if not (layout.is_backed(indices) and layout.is_backed(values)):
+def of(name: str, grad: torch.Tensor, memory: list[torch.Tensor] | None = None) -> Lookups:
+    """On a CPU it raises for an index outside the table. Elsewhere it does not wait to find that out.
+
+    Args:
+        memory: For the compiled sort, which is not used without it.
+    """
+    indices, values = grad._indices(), grad._values()
+    lengths = (*grad.shape,)[: grad.sparse_dim()]  # a slice of a Size is slow
+    if not (layout.fits_its_storage(indices) and layout.fits_its_storage(values)):
         raise RuntimeError(f"the memory of the sparse gradient of {name} has been freed")
     if values.ndim != 2 or values.is_complex() or values.is_neg():
         values = as_real(values.resolve_neg())
         values = values.reshape(len(values), math.prod(values.shape[1:]))
     if grad.is_cpu:
-        if may_compile and (found := _native_sort()(indices, lengths)):
+        if memory is not None and (found := _native_sort()(indices, lengths, memory)):
             return Lookups(*found, values.contiguous())
         _check(name, indices, lengths)
     return Lookups(*keys_and_order(indices, lengths), values.contiguous())
 
 
 @functools.cache
-def _native_sort() -> Callable[[torch.Tensor, Sequence[int]], tuple[torch.Tensor, torch.Tensor] | None]:
+def _native_sort() -> Callable[..., tuple[torch.Tensor, torch.Tensor] | None]:
     from steepest.backends.llvm import sort  # LLVM is slow to load
 
     return sort.keys_and_order

@@ -1,7 +1,7 @@
-"""The L2 norm of many tensors, apart from a step."""
+"""The L2 norm of many tensors, in a step or apart from one."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -9,7 +9,10 @@ from steepest.backends import torch as torch_backend
 from steepest.backends.program import reader
 from steepest.engine import routing
 from steepest.engine.batches import Row
+from steepest.engine.clipping import Clipping, GradStats
+from steepest.engine.findings import Findings
 from steepest.engine.fused import Launchers
+from steepest.engine.meetings import Peers
 from steepest.engine.operands import Operands
 from steepest.engine.procedure import LAST, Pass, Procedure
 from steepest.graph import Level
@@ -35,3 +38,25 @@ def norm(tensors: Sequence[torch.Tensor], backend: str) -> torch.Tensor:
     launchers = Launchers.ready(fused, [])
     launchers.measure()
     return torch_backend.norm([*unfused, *(part for _, part in launchers.norms())])
+
+
+def share_norms(
+    clipping: Clipping, launchers: Launchers, apart: Mapping[int, Operands], peers: Peers | None, stats: GradStats
+) -> tuple[GradStats, dict[int, torch.Tensor]]:
+    """Give the launchers, which have measured their own, the statistics of all gradients.
+
+    Returns those, and the norms of the gradients that no launcher has whole.
+    """
+    grads = {index: each.grad for index, each in apart.items() if clipping.needs_norm}
+    norms = dict(zip(grads, torch_backend.tensor_norms(list(grads.values())), strict=True))
+    if clipping.needs_norm and (launchers.count != 1 or apart or peers):
+        parts: list[list[torch.Tensor]] = [[] for _ in range(peers.buckets if peers else 1)]
+        for bucket, part in (*launchers.norms(), *[(apart[index].bucket, own) for index, own in norms.items()]):
+            parts[bucket].append(part)
+        by_bucket = list(map(torch_backend.total_norm, parts))
+        stats = stats._replace(norm=peers.total(by_bucket) if peers else by_bucket[0])
+    launchers.share(stats, clipping.loss_scaled)
+    if peers and clipping.by_tensor:
+        norms = peers.wholes(Findings(clipping, stats, launchers.measured(), norms).scaled_norms())
+        launchers.set_norms(norms)
+    return stats, norms

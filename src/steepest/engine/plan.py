@@ -2,20 +2,18 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from steepest.backends import torch as torch_backend
 from steepest.engine import (
     average,
     batches,
     eager,
     fused,
     gathered,
-    layout,
     lockstep,
     lookups,
     probe,
@@ -31,6 +29,7 @@ from steepest.engine.entries import EMA_ROWS
 from steepest.engine.findings import Findings
 from steepest.engine.inputs import Inputs
 from steepest.engine.meetings import Peers
+from steepest.engine.norms import share_norms
 from steepest.engine.operands import Axis, Operands, Route, Way
 from steepest.engine.precedents import Precedents
 from steepest.engine.procedure import Procedure
@@ -135,10 +134,11 @@ class Plan:
 
     def step(self, inputs: Inputs, loss_scale: Value = 1.0, found_inf: Value = 0.0) -> None:
         """Step every parameter that has a gradient. After an exception, the caller must `reset` the plan."""
-        changed = self._changed(inputs)
-        tables: dict[int, sparse.Taken] = {}
-        if changed or self._sparse.ways:
-            changed, tables = self._with_stand_ins(changed, inputs)
+        # Those that were sparse last time most likely are again, which spares a scan.
+        tables = self._replace_sparse(self._sparse.ways, inputs) if self._sparse.ways else {}
+        if (changed := self._changed(inputs)) and (new := [i for i in changed if inputs.grads[i].is_sparse]):
+            tables |= self._replace_sparse(new, inputs)
+            changed = self._changed(inputs)
         unwatched = self._patch(changed, inputs) if changed else {}
         if (self._watch and self._watch.has_moved()) or self._launchers is None:
             self._launchers = self._link(inputs)
@@ -163,57 +163,46 @@ class Plan:
             launchers.run()
             return
         with torch.set_grad_enabled(self._differentiable):
-            stats, norms = self._share_norms(launchers, apart, GradStats(0.0, loss_scale, found_inf))
-            if averaged := {i: x for i, x in tables.items() if self.settings[self._groups[i]].table.averaged}:
-                self._sparse.catch_up(averaged, inputs, self.skips())
+            stats, norms = share_norms(clipping, launchers, apart, self._peers, GradStats(0.0, loss_scale, found_inf))
+            self._last = clipping, launchers, None if launchers.count else stats, norms
+            if averaged := [i for i in tables if self.settings[self._groups[i]].table.averaged]:
+                self._sparse.catch_up({i: (tables[i], self._rows[i].route) for i in averaged}, inputs, self.skips())
             work = functools.partial(self._step_all, launchers, inputs, apart, stats, norms)
             if self._lockstep and self._lockstep.has_calls:
                 recovery.run(work, inputs, has_peers=bool(self._peers or self._replicas))
             else:
                 work(())
 
-    def _share_norms(
-        self, launchers: fused.Launchers, apart: dict[int, Operands], stats: GradStats
-    ) -> tuple[GradStats, dict[int, torch.Tensor]]:
-        """The statistics of all gradients, and the norms of those that no launcher has whole."""
-        clipping, has_whole_norm = self.clipping, launchers.count == 1 and not apart and not self._peers
-        grads = {index: each.grad for index, each in apart.items() if clipping.needs_norm}
-        norms = dict(zip(grads, torch_backend.tensor_norms(list(grads.values())), strict=True))
-        if clipping.needs_norm and not has_whole_norm:
-            stats = stats._replace(norm=self._norm(launchers, apart, norms))
-        launchers.share(stats, clipping.loss_scaled)
-        if self._peers and clipping.by_tensor:
-            norms = self._peers.wholes(Findings(clipping, stats, launchers.measured(), norms).scaled_norms())
-            launchers.set_norms(norms)
-        self._last = clipping, launchers, None if launchers.count else stats, norms
-        return stats, norms
-
     def _changed(self, inputs: Inputs) -> list[int]:
         if self._watch:
             return self._watch.changed(inputs)
         return [index for index, grad in enumerate(inputs.grads) if grad is not None]
 
-    def _with_stand_ins(self, changed: list[int], inputs: Inputs) -> tuple[list[int], dict[int, sparse.Taken]]:
-        """What has changed once the sparse gradients are replaced; and those of them that are stepped by rows."""
-        groups = {index: self.settings[self._groups[index]] for index in changed if inputs.grads[index].is_sparse}
-        if groups and self._on_cuda and torch.cuda.is_current_stream_capturing():
+    def _replace_sparse(self, indices: Iterable[int], inputs: Inputs) -> dict[int, sparse.Taken]:
+        """Give those of these gradients that are sparse their stand-ins. Returns those that are stepped by rows."""
+        if (
+            self._on_cuda
+            and torch.cuda.is_current_stream_capturing()
+            and any(grad is not None and grad.is_sparse for grad in inputs.grads)
+        ):
             raise RuntimeError("a CUDA graph cannot replay the step of a sparse gradient: use a dense one")
-        with torch.set_grad_enabled(self._differentiable):
-            tables, switched = self._sparse.replace(groups, inputs)
+        tables, switched = self._sparse.replace(
+            {i: self.settings[self._groups[i]] for i in indices}, inputs, self._differentiable
+        )
         if switched:
             self._forget([index for index in switched if index in self._rows])
-        return self._changed(inputs) if groups or switched else changed, tables
+        return tables
 
     def _hand_out(
         self, tables: dict[int, sparse.Taken], launchers: fused.Launchers, apart: dict[int, Operands], inputs: Inputs
     ) -> None:
         """Give each table's real gradient to whatever steps it."""
         launchers.set_lookups({index: taken.lookups for index, taken in tables.items()})
-        with torch.set_grad_enabled(self._differentiable):
-            for index in tables.keys() & apart.keys():
-                apart[index] = apart[index]._replace(grad=lookups.summed(*tables[index]))
-            for index in tables:
-                self._sparse.start(index, self.settings[self._groups[index]].pipeline, inputs)
+        for index, taken in tables.items():
+            if index in apart:
+                with torch.set_grad_enabled(self._differentiable):
+                    apart[index] = apart[index]._replace(grad=lookups.summed(*taken))
+            self._sparse.start(index, self.settings[self._groups[index]], inputs)
 
     def _step_all(
         self,
@@ -375,7 +364,10 @@ class Plan:
         if not self._watch:
             return _NO_LAUNCHERS
         probe.refuse_capture(self._on_cuda)
-        self._overlapping = self._find_overlaps(self._watch, inputs)
+        on_torch = {index for index, row in self._rows.items() if row.route.backend == "torch"}
+        if overlapping := self._watch.overlapping(inputs, on_torch):  # they go in turn, as in torch
+            routing.warn(inputs.name(min(overlapping)), _SHARES_MEMORY, self.warned)
+        self._overlapping = overlapping
         launched = {i: row.launch for i, row in sorted(self._rows.items()) if row.launch and i not in self._overlapping}
         self._unlaunched = {i: row.keys for i, row in self._rows.items() if row.keys and i not in launched}
         looked_up = {index for index in self._sparse.ways if self._sparse.ways[index] is Way.LOOKUPS}
@@ -383,24 +375,6 @@ class Plan:
         launchers = fused.Launchers(launched.items(), self._watch.addresses, self._starts, has_replicas, looked_up)
         launchers.set_numbers(self._numbers)
         return launchers
-
-    def _find_overlaps(self, watch: watch.Watch, inputs: Inputs) -> set[int]:
-        """The rows for kernels that share memory. They go in turn, as in torch, and never on two threads."""
-        if not layout.overlaps(watch.addresses, watch.extents):
-            return set()
-        # A row without a gradient may have left its memory to another. It then counts as moved when it returns.
-        watch.addresses[[grad is None for grad in inputs.grads]] = 0
-        on_torch = {index for index, row in self._rows.items() if row.route.backend == "torch"}
-        addresses = watch.addresses.copy()
-        addresses[list(on_torch), 1:] = 0  # views with gaps may lie between each other's elements
-        rows: set[int] = set()
-        for first, second in layout.overlaps(addresses, watch.extents):
-            if first == second:
-                raise ValueError(f"{inputs.name(first)} and its slots must each have their own memory: clone them")
-            rows |= {first, second} - on_torch
-        if rows:
-            routing.warn(inputs.name(min(rows)), _SHARES_MEMORY, self.warned)
-        return rows
 
     def _apart(self, unwatched: dict[int, Operands], inputs: Inputs) -> dict[int, Operands]:
         """The rows of the torch back end that have a gradient: in order, since they may share memory."""
@@ -419,13 +393,3 @@ class Plan:
     def _check_capture(self, inputs: Inputs) -> None:
         if any(grad is not None and grad.is_cpu for grad in inputs.grads):
             raise RuntimeError("a CUDA graph cannot replay the step of parameters on the CPU: move them to the GPU")
-
-    def _norm(
-        self, launchers: fused.Launchers, apart: dict[int, Operands], norms: dict[int, torch.Tensor]
-    ) -> torch.Tensor:
-        """Over all launchers, the other rows and the peers."""
-        parts: list[list[torch.Tensor]] = [[] for _ in range(self._peers.buckets if self._peers else 1)]
-        for bucket, part in (*launchers.norms(), *[(apart[index].bucket, norm) for index, norm in norms.items()]):
-            parts[bucket].append(part)
-        by_bucket = list(map(torch_backend.total_norm, parts))
-        return self._peers.total(by_bucket) if self._peers else by_bucket[0]

@@ -17,7 +17,6 @@ from steepest.engine.entries import EMA, EMA_STEPS, STEP
 from steepest.engine.findings import Findings
 from steepest.engine.inputs import Inputs
 from steepest.engine.operands import Operands, Route, Way
-from steepest.engine.pipeline import Pipeline
 from steepest.engine.procedure import Procedure
 from steepest.engine.tracing import Settings
 
@@ -28,6 +27,15 @@ class Taken(NamedTuple):
     name: str
     grad: torch.Tensor
     lookups: Lookups
+
+
+class _Table(NamedTuple):
+    """What follows from a sparse gradient's description and its group's settings."""
+
+    key: object
+    name: str
+    way: Way | None  # None: it has no rows
+    memory: list[torch.Tensor] | None  # of its last sort
 
 
 class _DenseCopy:
@@ -55,38 +63,57 @@ class SparseGrads:
         self._may_compile = backend != "torch"
         self.ways: dict[int, Way] = {}  # of the parameters whose last gradient was sparse. LOOKUPS: if it can be
         self._copies = WeakIdKeyDictionary()  # by parameter, so that a plan which outlives it holds no memory
+        self._tables: dict[int, _Table] = {}
         self._started = WeakIdKeyDictionary()  # flags on a GPU that are known to be set
 
-    def replace(self, tables: Mapping[int, Settings], inputs: Inputs) -> tuple[dict[int, Taken], list[int]]:
-        """Put stand-ins in place of these gradients, which are all the sparse ones.
+    def replace(
+        self, tables: Mapping[int, Settings], inputs: Inputs, differentiable: bool
+    ) -> tuple[dict[int, Taken], list[int]]:
+        """Put stand-ins in place of those of these gradients that are sparse.
 
         Returns those that are stepped by rows, and the indices whose way is now another.
         """
-        taken, old = {}, self.ways
-        self.ways = {index: way for index, way in old.items() if inputs.grads[index] is None}
+        taken: dict[int, Taken] = {}
+        switched = []
         for index, settings in tables.items():
-            name, param, grad = inputs.name(index), inputs.params[index], inputs.grads[index]
-            pipeline, is_alike = settings.pipeline, grad.dtype == param.dtype
-            spares = pipeline.lazy or (pipeline.rests_without_gradient and settings.can_step_rows(param))
-            # The parameter itself is checked with its stand-in.
-            if not (spares and is_alike and (grad.shape, grad.device) == (param.shape, param.device)):
-                routing.check(name, param, grad, pipeline)
-            if not lookups.has_rows(grad):
-                inputs.grads[index] = grad.to_dense()
+            if (grad := inputs.grads[index]) is None:
                 continue
-            found = Taken(name, grad, lookups.of(name, grad, self._may_compile))
-            if spares:
-                taken[index], inputs.grads[index] = found, param
-                self.ways[index] = Way.LOOKUPS if is_alike else Way.GATHERED
-            else:
-                inputs.grads[index], self.ways[index] = self._dense(param, found), Way.DENSE
-        if self.ways == old:
-            return taken, []
-        switched = [index for index in old.keys() | self.ways.keys() if old.get(index) != self.ways.get(index)]
-        for index in switched:
-            if old.get(index) is Way.DENSE:
-                self._copies.pop(inputs.params[index], None)
+            param, way = inputs.params[index], None
+            if grad.is_sparse:
+                table = self._table(index, settings, inputs)
+                if way := table.way:
+                    found = Taken(table.name, grad, lookups.of(table.name, grad, table.memory))
+                if way is not None and way is not Way.DENSE:
+                    taken[index], inputs.grads[index] = found, param
+                else:
+                    with torch.set_grad_enabled(differentiable):
+                        inputs.grads[index] = self._dense(param, found) if way else grad.to_dense()
+            if way is not self.ways.get(index):
+                switched.append(index)
+                self._switch(index, param, way)
         return taken, switched
+
+    def _table(self, index: int, settings: Settings, inputs: Inputs) -> _Table:
+        """Checked anew only if the gradient or the settings are others. A parameter is checked with its stand-in."""
+        param, grad, known = inputs.params[index], inputs.grads[index], self._tables.get(index)
+        kinds = type(grad), grad.sparse_dim(), grad.dtype, param.dtype, grad.get_device(), param.get_device()
+        key = settings, settings.zeros(), grad.shape, param.shape, kinds
+        if known is None or known.key != key:
+            pipeline, name = settings.pipeline, inputs.name(index)
+            routing.check(name, param, grad, pipeline)
+            way: Way | None = Way.DENSE
+            if pipeline.lazy or (pipeline.rests_without_gradient and settings.can_step_rows(param)):
+                way = Way.LOOKUPS if grad.dtype == param.dtype else Way.GATHERED
+            memory = list[torch.Tensor]() if self._may_compile else None
+            known = _Table(key, name, way if lookups.has_rows(grad) else None, memory)
+            self._tables[index] = known
+        return known
+
+    def _switch(self, index: int, param: torch.Tensor, way: Way | None) -> None:
+        if self.ways.pop(index, None) is Way.DENSE:
+            self._copies.pop(param, None)
+        if way is not None:
+            self.ways[index] = way
 
     def _dense(self, param: torch.Tensor, found: Taken) -> torch.Tensor:
         summed, dtype = lookups.summed(*found), found.grad.dtype
@@ -97,26 +124,31 @@ class SparseGrads:
         copy: _DenseCopy = self._copies[param]
         return copy.of(summed)
 
-    def start(self, index: int, pipeline: Pipeline, inputs: Inputs) -> None:
+    def start(self, index: int, settings: Settings, inputs: Inputs) -> None:
         """Until a table's first real step, a dense one would renew some entries in all rows. A lazy one cannot."""
+        if not (settings.table.slots or settings.table.averaged):
+            return
+        pipeline = settings.pipeline
         copies = pipeline.rule._copies_of_weights() + [(EMA, EMA_STEPS)] * pipeline.table.averaged
         firsts = [(key, flag, inputs.params[index]) for key, flag in copies]
         firsts += [(key, STEP, value) for key, value in pipeline.first_values if pipeline.clipping.may_skip]
         state = inputs.state(index) if firsts else {}
         for key, flag, value in firsts:
             if key in state and not self._is_set(state[flag]):
-                as_real(state[key]).copy_(as_real(value) if isinstance(value, torch.Tensor) else value)
+                with torch.set_grad_enabled(settings.differentiable):
+                    as_real(state[key]).copy_(as_real(value) if isinstance(value, torch.Tensor) else value)
 
-    @torch.no_grad()
-    def catch_up(self, tables: Mapping[int, Taken], inputs: Inputs, skips: Findings | None) -> None:
+    def catch_up(self, tables: Mapping[int, tuple[Taken, Route]], inputs: Inputs, skips: Findings | None) -> None:
         """Bring the average of the looked-up rows up to date, before they change."""
-        flags = skips.skipped(tables) if skips else torch.zeros(len(tables), dtype=torch.bool, device="cpu")
-        for index, skipped in zip(tables, flags.tolist() if flags.is_cpu else flags, strict=True):
-            (_, grad, found), weights, state = tables[index], inputs.params[index], inputs.state(index)
-            if skipped is not True:
-                rows = found.keys // math.prod(grad.shape[1 : grad.sparse_dim()])
-                rows = rows.unique_consecutive() if rows.is_cpu else rows.clamp(max=len(weights) - 1)
-                average.catch_up_rows(state, weights, rows, skipped)
+        flags = skips.skipped(tables) if skips else None
+        skipped = [False] * len(tables) if flags is None else flags.tolist() if flags.is_cpu else flags.unbind()
+        for (index, ((name, grad, found), route)), is_skipped in zip(tables.items(), skipped, strict=True):
+            weights, state, dims = inputs.params[index].detach(), inputs.state(index), grad.sparse_dim()
+            average.check_rows(name, state, weights)
+            if is_skipped is not True:
+                rows = found.keys // math.prod(grad.shape[1:dims]) if dims > 1 else found.keys
+                rows = rows if rows.is_cpu else rows.clamp(max=len(weights) - 1)
+                average.catch_up_rows(state, weights, rows, is_skipped, route.backend == "llvm")
 
     def _is_set(self, flag: torch.Tensor) -> bool:
         """A GPU is waited for only until it is."""

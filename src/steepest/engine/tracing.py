@@ -51,6 +51,7 @@ class Settings:
         self.clipping, self.differentiable = pipeline.clipping, pipeline.differentiable
         self.table = pipeline.table
         self._pipeline: Pipeline | None = pipeline
+        self._zeros: list[bool] | None = None
         self._traces: dict[Hashable, _Traces] = {}
         self._by_rows: dict[torch.Size, bool] = {}
 
@@ -62,7 +63,13 @@ class Settings:
 
     def set_numbers(self, start: int, numbers: list[Value]) -> None:
         self.numbers[start : start + len(numbers)] = numbers
-        self._pipeline = None
+        self._pipeline = self._zeros = None
+
+    def zeros(self) -> list[bool]:
+        """Whether each number is 0, which may turn a term off."""
+        if self._zeros is None:
+            self._zeros = [not isinstance(number, torch.Tensor) and not number for number in self.numbers]
+        return self._zeros
 
     def table_at(self, shape: Sequence[int]) -> Table:
         return self.pipeline.at(shape).table if self.table.by_shape else self.table

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from steepest.backends.records import Job, Row, Status, Tensor
 from steepest.backends.table import EMPTY, address_of
 from steepest.engine import layout
-from steepest.engine.inputs import Tensors
+from steepest.engine.inputs import Inputs, Tensors
 from steepest.engine.operands import Operands
 
 _LEARNING, _CHANGED_COUNT, _MOVED = int(Job.LEARNING), int(Job.CHANGED_COUNT), int(Job.MOVED)
@@ -70,6 +70,21 @@ class Watch:
     @property
     def extents(self) -> np.ndarray:
         return self._tensors[:, 1:, Tensor.EXTENT]
+
+    def overlapping(self, inputs: Inputs, on_torch: set[int]) -> set[int]:
+        """The rows that share memory, and that two threads must never step at once; but for those `on_torch`."""
+        if not layout.overlaps(self.addresses, self.extents):
+            return set()
+        # A row without a gradient may have left its memory to another. It then counts as moved when it returns.
+        self.addresses[[grad is None for grad in inputs.grads]] = 0
+        addresses = self.addresses.copy()
+        addresses[list(on_torch), 1:] = 0  # views with gaps may lie between each other's elements
+        rows: set[int] = set()
+        for first, second in layout.overlaps(addresses, self.extents):
+            if first == second:
+                raise ValueError(f"{inputs.name(first)} and its slots must each have their own memory: clone them")
+            rows |= {first, second} - on_torch
+        return rows
 
     def has_moved(self) -> bool:
         """Whether any of `addresses` has changed since this was last asked."""

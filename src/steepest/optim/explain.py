@@ -71,7 +71,7 @@ def _widened(pipeline: Pipeline, wanted: torch.dtype) -> dict[tuple[str, torch.d
     found = {}
     for slot in [slot for slot in pipeline.table.slots if not (slot.by_shape or slot.scalar)]:
         if slot.narrowest.itemsize > wanted.itemsize or (slot.narrowest, wanted) == (torch.int8, INT4):
-            found[slot.name, slot.narrowest] = "it has a long memory"
+            found[slot.name, slot.narrowest] = "a long memory or a rotation would magnify its noise"
         elif pipeline.lazy and wanted == INT4 and slot.holds != "exact":
             found[slot.name, torch.int8] = "a row that lazy steps leave alone has a long memory"
     return found

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from itertools import chain, compress, count, product
+from itertools import compress, count, product
 from operator import is_not, itemgetter
 from typing import Any, NamedTuple
 
@@ -79,7 +79,9 @@ class GroupReader:
 
     def read(self, groups: Sequence[Group], loss_scaled: bool) -> None:
         try:
-            values = [*chain.from_iterable(map(self._values_of, groups))]
+            values: list[Any] = []
+            for group in groups:
+                values += self._values_of(group)
         except KeyError as error:
             raise MissingSetting(*error.args) from None
         old = self._values
@@ -92,15 +94,17 @@ class GroupReader:
         if old is None or len(values) != len(old) or loss_scaled != self._loss_scaled:
             changed: Sequence[int] = range(len(values))
             self._rebuild_all(groups, loss_scaled)
-        elif changed := [*compress(count(), map(is_not, values, old))]:
-            self._follow(changed, values, old, groups)
+        elif not any(map(is_not, values, old)):
+            return
+        else:
+            self._follow(changed := [*compress(count(), map(is_not, values, old))], values, old, groups)
         for position in changed:
             if type(values[position]) is not float and _is_mutable(values[position]):
                 values[position] = _MUTABLE
         self._values, self._loss_scaled = values, loss_scaled
 
     def _follow(self, changed: Sequence[int], values: list[Any], old: list[Any], groups: Sequence[Group]) -> None:
-        outdated, unchecked = set(), set[int]()
+        outdated, unchecked = set(), []
         for position in changed:
             group, field = position // len(self._keys), self._keys[position % len(self._keys)]
             known = self._known[group]
@@ -108,7 +112,7 @@ class GroupReader:
             numbers: list[Value] = []
             if field in spans and fields.split(values[position], numbers) == spans[field].structure:
                 if not (field == "lr" and type(rate := numbers[0]) is float and 0 <= rate <= known.checked_rate):
-                    unchecked.add(group)
+                    unchecked.append(group)
                 settings.set_numbers(spans[field].start, numbers)
             elif not _is_mutable(values[position]) and values[position] == old[position]:
                 continue  # an equal copy, as a load makes
@@ -120,7 +124,7 @@ class GroupReader:
         for group in outdated:
             self._check([groups[group]])
             self._known[group] = self._build(groups[group], self._plan.clipping)
-        for group in unchecked - outdated:
+        for group in {*unchecked} - outdated if unchecked else ():
             options.checked_rule(self._rule, groups[group])
             if type(rate := groups[group].get("lr")) is float:
                 self._known[group].checked_rate = max(rate, self._known[group].checked_rate)

@@ -67,7 +67,7 @@ class GroupInputs(Inputs):
     def __init__(
         self, members: Members, groups: Sequence[Group], states: dict[Any, Any], settings: Sequence[Settings]
     ) -> None:
-        super().__init__(members.params, list(map(_grad, members.params)), list(states), list(states.values()))
+        Inputs.__init__(self, members.params, [*map(_grad, members.params)], [*states], [*states.values()])
         self._members, self._groups, self._states, self._settings = members, groups, states, settings
         self._made: dict[int, tuple[int, Completed]] = {}  # by the parameter's id, after its index
         self.has_new_average = False

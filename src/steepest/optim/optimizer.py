@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Any, TypeAlias, TypeVar, overload
@@ -16,12 +15,12 @@ from steepest.engine import fields, norms, routing
 from steepest.engine.entries import EMA, TRAINING_WEIGHTS
 from steepest.graph import Value
 from steepest.interrupts import on_interrupt
-from steepest.optim import averaging, configured, explain, fsdp, options, rates, shards, swapping
+from steepest.optim import arguments, averaging, configured, explain, fsdp, options, rates, shards, swapping
 from steepest.optim.checkpoint import convert, origin, regrouping
 from steepest.optim.group_reader import MissingSetting
 from steepest.optim.inputs import named_params
-from steepest.optim.options import Group, Options
-from steepest.optim.ranks import Ranks
+from steepest.optim.options import Group
+from steepest.optim.ranks import Ranks, group_of_zero
 from steepest.optim.replicas import check_has_work
 from steepest.optim.report import StepReport
 from steepest.optim.resting import Resting
@@ -80,7 +79,7 @@ class Optimizer(torch.optim.Optimizer):
         lazy (bool): Take sparse gradients, and leave the rows that they lack alone: no decay or momentum.
         backend (str): `"auto"`, `"llvm"`, `"triton"` or `"torch"`. Asking for one that cannot run here is an error.
         norm_group (ProcessGroup | None): Ranks that each give their optimizer another part of the model. The norm is
-            summed over them.
+            summed over them. Under FSDP1 and `ZeroRedundancyOptimizer` they are found.
         replica_group (ProcessGroup | None): Ranks with the same weights and gradients, as under DDP. They share out
             the matrix work of Muon, NorMuon and SOAP.
         fused (bool | None): Tell `GradScaler` that the step unscales and skips by itself. The kernels run either way.
@@ -110,10 +109,10 @@ class Optimizer(torch.optim.Optimizer):
             )
         fields.check_rule(rule)
         flags = {"foreach": foreach, "capturable": capturable, "differentiable": differentiable, "fused": fused}
-        rule, flags, settings = self._read_arguments(rule, flags, settings)
+        rule, flags, settings = arguments.read(type(self).__name__, rule, flags, settings)
         of_machine = (
             settings.pop("backend", "auto"),
-            settings.pop("norm_group", None),
+            settings.pop("norm_group", None) or group_of_zero(),
             settings.pop("replica_group", None),
         )
         self._stepper = Stepper(type(rule), *of_machine)
@@ -123,26 +122,10 @@ class Optimizer(torch.optim.Optimizer):
         optional = fields.optional(type(rule))
         given = {name: fields.plain(value) for name, value in fields.of(rule).items()}
         hyperparameters = {name: x for name, x in given.items() if name not in optional or x != optional[name]}
-        super().__init__(_listed(params), hyperparameters | flags | options.DEFAULTS | dict(settings))
+        super().__init__(arguments.listed(params), hyperparameters | flags | options.DEFAULTS | dict(settings))
         options.check_effects(type(rule), self.param_groups)
         if self._stepper.replica_group is not None:
             check_has_work(self._stepper.replica_group, type(rule), self.param_groups)
-
-    def _read_arguments(self, rule: Rule, flags: Group, settings: Group) -> tuple[Rule, Group, Group]:
-        """The rule with the fields that `settings` overrides, the flags, and the options that are to be saved."""
-        own, reserved = fields.of(rule), {*flags, *Options.__annotations__}
-        for name in settings.keys() - reserved - own.keys():
-            known = [*Options.__annotations__, *flags, *own]
-            raise TypeError(f"{type(self).__name__} takes no option {name!r}; {options.nearest(name, known)}")
-        for name in own.keys() & {*reserved, "params", "param_names"} - options.OPTIONAL.keys():
-            raise TypeError(f"{type(rule).__name__} has a field {name!r}, which every group uses already: rename it")
-        flags, settings = (each | configured.texts_in(each, type(rule), own) for each in (flags, settings))
-        if overrides := {name: settings.pop(name) for name in own if name in settings}:
-            rule = dataclasses.replace(rule, **overrides)
-        unsaid = [name for name, off in options.OPTIONAL.items() if _is(settings.get(name, ...), off)]
-        said = {"ema_warmup", *["lazy"] * rule._is_lazy()}  # which the groups may refuse
-        unsaid = [name for name in unsaid if name not in said]
-        return rule, flags, {name: value for name, value in settings.items() if name not in unsaid}
 
     def __getstate__(self) -> dict[str, Any]:
         own = ("_stepper", "_requested", "_step_supports_amp_scaling")
@@ -177,8 +160,8 @@ class Optimizer(torch.optim.Optimizer):
         """As torch's. Its `"params"` may be a module too. If a setting is out of range, raise and add nothing."""
         requested = set()
         if isinstance(param_group, dict):
-            param_group["params"] = _listed(param_group["params"])
-            _name_like(self.param_groups, param_group)
+            param_group["params"] = arguments.listed(param_group["params"])
+            arguments.name_like(self.param_groups, param_group)
             self._complete(param_group)
             requested = options.switched_on(param_group)
         super().add_param_group(param_group)
@@ -397,24 +380,3 @@ class Optimizer(torch.optim.Optimizer):
 
 _update_outside_graph = _disable_dynamo(Optimizer._update)
 _dynamo_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", object)
-
-
-def _is(value: object, default: object) -> bool:
-    return value == default if isinstance(value, str) else value is default
-
-
-def _name_like(groups: list[Group], group: Group) -> None:
-    """torch wants names in all groups or in none. Those that are missing are made from the parameters' places."""
-    if not groups or isinstance(group["params"], set):
-        return
-    params = group["params"] = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
-    is_named = "param_names" in group or any(isinstance(each, tuple) for each in params)
-    if "param_names" in groups[0] and not is_named:
-        group["param_names"] = [f"group{len(groups)}.{index}" for index in range(len(params))]
-    elif "param_names" not in groups[0] and is_named:
-        group.pop("param_names", None)
-        group["params"] = [each[1] if isinstance(each, tuple) else each for each in params]
-
-
-def _listed(params: Any) -> Any:
-    return params.named_parameters() if isinstance(params, torch.nn.Module) else params

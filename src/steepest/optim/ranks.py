@@ -1,6 +1,8 @@
 """Sums over all ranks, such as the gradients' norm, in which each element counts once."""
 
 import math
+import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -69,6 +71,15 @@ class Ranks:
     def add_up(self, values: torch.Tensor) -> None:
         for group in self._groups:
             torch.distributed.all_reduce(values, group=group)
+
+
+def group_of_zero() -> Any:
+    """That of the `ZeroRedundancyOptimizer` which is building an optimizer now. It tells that one nothing of it."""
+    zero: Any = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)
+    for frame, _ in traceback.walk_stack(None) if zero else ():
+        if frame.f_code is zero._init_local_optimizer.__code__:
+            return frame.f_locals["self"].process_group
+    return None
 
 
 def whole_norms(params: Sequence[Any], norms: Mapping[int, torch.Tensor]) -> dict[int, torch.Tensor]:

@@ -3,8 +3,7 @@
 import os
 import threading
 import weakref
-from itertools import chain
-from operator import is_, itemgetter
+from operator import is_
 from typing import Any
 
 import torch
@@ -22,7 +21,6 @@ from steepest.optim.resting import Resting
 from steepest.optim.swapping import Resumed
 from steepest.rules import Rule
 
-_params_of = itemgetter("params")
 _steppers: "weakref.WeakSet[Stepper]" = weakref.WeakSet()
 
 
@@ -100,10 +98,12 @@ class Stepper:
         self._members: Members | None = None
 
     def _current_members(self, groups: list[Group]) -> Members:
-        lists, members = list(map(_params_of, groups)), self._members
-        sizes = list(map(len, lists))
-        if members is None or sizes != members.sizes or not all(map(is_, chain.from_iterable(lists), members.params)):
-            members = self._members = Members([*chain.from_iterable(lists)], sizes, self.norm_group, self._alone)
+        params, sizes, members = [], [], self._members
+        for group in groups:
+            params += group["params"]
+            sizes.append(len(group["params"]))
+        if members is None or sizes != members.sizes or not all(map(is_, params, members.params)):
+            members = self._members = Members(params, sizes, self.norm_group, self._alone)
             self.plan.arrange(sizes, members.ranks)
         return members
 

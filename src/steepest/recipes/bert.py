@@ -31,7 +31,7 @@ def bert_optimizer(
         total_steps: The rate falls in a line, to 0 at this step.
         warmup_steps: The rate rises in a line until this step. `None`: a tenth of `total_steps`.
         layer_decay: Each block's rate over that of the block above it.
-        weight_decay: For all but biases and norms.
+        weight_decay: For all but biases, norms and learned positions.
         max_grad_norm: Clip by the norm of all gradients, inside the step.
         eps: Adam's.
         **options: Further keywords of `steepest.AdamW`.

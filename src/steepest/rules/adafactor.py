@@ -112,7 +112,7 @@ class Adafactor(Rule):
         if self.scale_parameter:
             rate = rate * ops.maximum(_root_mean_square(param), self.eps[1])
         change = rate / ops.maximum(_root_mean_square(grad * scale) / self.d, 1) * grad * scale
-        if "exp_avg" in state:
+        if self.beta1 is not None:
             change = ops.lerp(state["exp_avg"], change, 1 - self.beta1)
             new = {**new, "exp_avg": change}
         return decayed(param, rate, self.weight_decay) - change, new

@@ -2,6 +2,7 @@
 
 import array
 import functools
+import struct
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -20,6 +21,7 @@ from steepest.graph import Column
 
 _CHUNK = 1 << 13  # elements
 _NARROWEST = 64  # a narrower row costs about as much as one of this width
+_JOB_WORDS, _pack_lookups = len(Job), struct.Struct(f"{len(Word)}q").pack_into
 
 
 @functools.cache
@@ -42,33 +44,33 @@ class Launcher(lookups.Launcher):
         words[Job.NUMBERS], words[Job.GRADS] = address_of(self.head), address_of(self.grads)
         words[Job.SHARED], words[Job.NORMS] = shared.data_ptr(), self._norms_of(0)
         self._job, self._chunks = words.buffer_info()[0], 0
-        self._last: dict[int, tuple[tuple[Phase, ...], Phases]] = {}
+        self._step: tuple[int, Phases] | None = None  # after its number of chunks
 
     def take(self, words: tuple[int, ...]) -> None:
-        *_, count, width = words
-        in_chunk = max(1, _CHUNK // max(width, _NARROWEST))
-        self._words[Word.KEYS :], self._chunks = array.array("q", (*words, in_chunk)), -(-count // in_chunk)
+        in_chunk = _CHUNK // max(words[-1], _NARROWEST) or 1
+        _pack_lookups(self._words, 8 * _JOB_WORDS, *words, in_chunk)
+        self._chunks = -(-words[-2] // in_chunk)
 
     def measure(self) -> None:
         squares, root = _norm_kernels(self._program.columns[lookups.TABLE].dtype).addresses
         partials = self._partials = np.empty(1 + self._chunks)
         partials[-1], self._words[Job.PARTIALS] = 0, address_of(partials)  # so the root is taken even of no chunk
-        self._run(self._over_chunks(squares), Phase(root, self._job, 0, len(partials), len(partials)))
+        self._phases(self._over_chunks(squares), Phase(root, self._job, 0, len(partials), len(partials))).run()
 
     def measured(self) -> tuple[torch.Tensor, np.ndarray]:
         return torch.from_numpy(self._partials), np.array([len(self._partials)])
 
     def run(self, batch: int, start: int, stop: int, ticket: object = None) -> None:
-        prologue, chunks = _step_kernels(self._program).addresses
-        self._run(Phase(prologue, self._job, 0, 1, 1), self._over_chunks(chunks))
+        if self._step is None or self._step[0] != self._chunks:  # most loops look up as many on every step
+            prologue, chunks = _step_kernels(self._program).addresses
+            self._step = self._chunks, self._phases(Phase(prologue, self._job, 0, 1, 1), self._over_chunks(chunks))
+        self._step[1].run()
 
     def _over_chunks(self, kernel: int) -> Phase:
         return Phase(kernel, self._job, 0, self._chunks, 1)
 
-    def _run(self, *phases: Phase) -> None:
-        if self._last.get(kernel := phases[0].kernel, (None,))[0] != phases:  # most loops look up as many on every step
-            self._last[kernel] = phases, Phases(phases, self._chunks * _CHUNK > WORTH_SHARING)
-        self._last[kernel][1].run()
+    def _phases(self, *phases: Phase) -> Phases:
+        return Phases(phases, self._chunks * _CHUNK > WORTH_SHARING)
 
     def readdress(self, batch: int, launch: int, addresses: Mapping[Column, Sequence[int]]) -> None:
         raise NotImplementedError("an elementwise program has no whole function")

@@ -15,17 +15,29 @@ _WIDEST_DIGIT = 11  # bits, whose counts stay in the first cache
 _COUNT, _DIMS, _DIM_STRIDE, _STRIDE, _PASSES, _DIGIT, _IS_OUTSIDE, _LENGTHS = range(8)  # the words of a job
 
 
-def keys_and_order(indices: torch.Tensor, lengths: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """As `Lookups` has them. None if an index is outside `lengths`."""
-    dims, count = indices.shape
+def keys_and_order(
+    indices: torch.Tensor, lengths: Sequence[int], memory: list[torch.Tensor] | None = None
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """As `Lookups` has them. None if an index is outside `lengths`.
+
+    Args:
+        memory: Is kept for the next call with as many lookups. Making it takes longer than stepping a few rows.
+    """
+    count = indices.size(1)
+    job = _job(count, indices.stride(), tuple(lengths))[:]
+    memory = [] if memory is None else memory
+    if not memory or memory[0].numel() != count:
+        memory[:] = indices.new_empty((4, count)).unbind()[:2]  # each pass reads one pair and writes the other
+    keys, order = memory
+    _kernel()(job.buffer_info()[0], indices.data_ptr(), keys.data_ptr())
+    return None if job[_IS_OUTSIDE] else (keys, order)
+
+
+@functools.lru_cache(256)
+def _job(count: int, strides: tuple[int, ...], lengths: tuple[int, ...]) -> "array.array[int]":
     bits = math.prod(lengths).bit_length()
     passes = -(-bits // min(_WIDEST_DIGIT, max(4, count.bit_length())))
-    job = array.array("q", (count, dims, *indices.stride(), passes, -(-bits // passes), False, *lengths))
-    memory = indices.new_empty(
-        (4, count)
-    )  # the keys and the order, twice: each pass reads one pair and writes the other
-    _kernel()(job.buffer_info()[0], indices.data_ptr(), memory.data_ptr())
-    return None if job[_IS_OUTSIDE] else (memory[0], memory[1])
+    return array.array("q", (count, len(lengths), *strides, passes, -(-bits // passes), False, *lengths))
 
 
 @functools.cache
