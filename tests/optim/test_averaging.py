@@ -193,3 +193,26 @@ def test_an_interrupt_at_any_line_puts_weights_and_averages_back():
     while interrupted(look, line := line + 1):
         assert_identical(snapshot(optimizer), before)
     assert line > 100
+
+
+def test_an_edit_of_a_frozen_weight_inside_is_undone_too():
+    model = tied_model()
+    model[3].requires_grad_(False)
+    optimizer, before = steepest.SGD(model, ema_decay=0.9), copy.deepcopy(model.state_dict())
+    with optimizer.ema_weights():
+        model[3].weight.data.add_(1)  # as merging a LoRA does
+    assert_close(model.state_dict(), before, **BITWISE)
+    assert not optimizer.state
+
+
+def test_an_average_that_is_loaded_after_such_a_checkpoint_can_be_evaluated():
+    first, second = Run("AdamW", torch.float32).train(range(3)), Run("AdamW", torch.float32, 1)
+    with first.evaluating():
+        weights, saved = through_file([first.model.state_dict(), first.optimizer.state_dict()])
+        expected = first.model(torch.arange(9))
+    second.optimizer.load_state_dict(saved)
+    second.model.load_state_dict(weights)
+    with torch.no_grad():
+        assert_close(second.model(torch.arange(9)), expected, **BITWISE)
+    assert_identical(snapshot(second.train([3]).optimizer), snapshot(first.train([3]).optimizer))
+    assert not nn.modules.module._global_forward_pre_hooks

@@ -171,3 +171,16 @@ def test_groups_with_and_without_names_train_and_resume_together(is_first_named)
         param.detach().copy_(other)
     train(second, [2])
     torch.testing.assert_close(params_of(second), params_of(theirs))
+
+
+def test_text_in_a_group_of_muons_model_lasts_through_a_warm_up_and_a_checkpoint():
+    found = []
+    for decay in "0.5", 0.5:
+        torch.manual_seed(0)
+        optimizer = steepest.Muon(nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 1)), ema_decay=0.9)
+        for step in range(3):
+            optimizer.param_groups[1].update(weight_decay=decay, ema_decay=decay, lr=0.1 * step)
+            optimizer.state_dict()
+            train(optimizer, [step])
+        found.append(snapshot(optimizer))
+    assert_identical(*found)

@@ -52,7 +52,7 @@ class Averages:
 
     def restart(self, unchanged: Container[str] = ()) -> None:
         """For weights that have been replaced, and have nothing to do with the old average."""
-        self._optimizer._stepper.resumed = None
+        self._optimizer._stepper.forget_resumed()
         for name, param in self._params.items():
             state = self._optimizer.state.get(param, {}) if name not in unchanged else {}
             state.pop(TRAINING_WEIGHTS, None)

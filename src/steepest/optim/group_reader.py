@@ -125,7 +125,7 @@ class GroupReader:
             self._check([groups[group]])
             self._known[group] = self._build(groups[group], self._plan.clipping)
         for group in {*unchecked} - outdated if unchecked else ():
-            options.checked_rule(self._rule, groups[group])
+            options.checked_rule(self._rule, groups[group] | configured.texts_in(groups[group], self._rule, {}))
             if type(rate := groups[group].get("lr")) is float:
                 self._known[group].checked_rate = max(rate, self._known[group].checked_rate)
         if outdated:

@@ -136,7 +136,8 @@ class Optimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         if "_stepper" in state:
             convert.upgrade(self.defaults, self.param_groups, self.state, self._layout())
-        self._stepper.resting, self._stepper.resumed = Resting(), None
+        self._stepper.resting = Resting()
+        self._stepper.forget_resumed()
         shown = self._shown()
         saved_inside = [x for x in self._params() if TRAINING_WEIGHTS in self.state.get(x, ()) and x not in shown]
         if weights := {param: self.state[param].pop(TRAINING_WEIGHTS) for param in saved_inside}:
@@ -237,9 +238,9 @@ class Optimizer(torch.optim.Optimizer):
         """Raise unless the model holds the weights that `groups` train."""
         if self._stepper.averaging:
             raise RuntimeError("step() was called inside ema_weights(), where the model holds the average")
-        if resumed := self._stepper.resumed:
-            resumed.finish()
-            self._stepper.resumed = None
+        if self._stepper.resumed:
+            self._stepper.resumed.check()
+            self._stepper.forget_resumed()
 
     @property
     def last_step(self) -> StepReport:
@@ -304,16 +305,18 @@ class Optimizer(torch.optim.Optimizer):
 
     @contextlib.contextmanager
     def _averages_shown(self) -> Iterator[None]:
-        was_inside = self._stepper.averaging
+        was_inside, frozen = self._stepper.averaging, dict[torch.Tensor, torch.Tensor]()
 
         def show(is_inside: bool) -> None:
             with self._stepper.lock:
                 self._stepper.averaging = is_inside
+                swapping.assign(frozen)
                 swapping.show(self._params(), self.state, self._shown())
 
         self._find_training_weights()
         with on_interrupt(lambda: show(was_inside)):  # or by an error in the caller's block
             show(True)
+            frozen = {} if was_inside else swapping.copies_of_frozen(self._params(), self._shown())
             yield
             show(was_inside)
 
@@ -323,7 +326,7 @@ class Optimizer(torch.optim.Optimizer):
             self._stepper.resumed.check()
 
     def _shown(self) -> dict[torch.Tensor, swapping.Shown]:
-        """What the model is to hold now in place of its training weights. Frozen ones without state are left alone."""
+        """What the model is to hold in place of its training weights. A frozen one without state is its own average."""
         evaluated = self._evaluated() if self._stepper.averaging else {}
         return {param: shown for param, shown in evaluated.items() if param.requires_grad or self.state.get(param)}
 

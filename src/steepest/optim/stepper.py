@@ -49,6 +49,11 @@ class Stepper:
     def __deepcopy__(self, _: object) -> "Stepper":
         return Stepper(self.rule, self.backend, self.norm_group, self.replica_group)  # a process group cannot be copied
 
+    def forget_resumed(self) -> None:
+        if self.resumed:
+            self.resumed.cancel()
+        self.resumed = None
+
     def for_one_parameter(self, name: str, seed: int) -> "Stepper":
         """Another stepper, for a group that holds just that parameter."""
         stepper = Stepper(self.rule, self.backend)

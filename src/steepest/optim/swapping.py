@@ -1,11 +1,12 @@
 """Puts an average into the model for a while. Meanwhile the state has the training weights, so a checkpoint has too."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from steepest.engine import layout
 from steepest.engine.entries import TRAINING_WEIGHTS
 from steepest.optim import fsdp, shards
 
@@ -42,28 +43,47 @@ def assign(values: Mapping[torch.Tensor, torch.Tensor]) -> None:
         shards.local(param).detach().copy_(shards.local(value))
 
 
+def copies_of_frozen(
+    params: Iterable[torch.Tensor], shown: Container[torch.Tensor]
+) -> dict[torch.Tensor, torch.Tensor]:
+    """Of those that are not `shown`, to undo an edit. They may be most of a model, so the copies are on the CPU."""
+    parts = {x: shards.local(x) for x in params if x not in shown and not torch.nn.parameter.is_lazy(x)}
+    return {param: part.detach().to("cpu", copy=True) for param, part in parts.items() if layout.is_plain(part)}
+
+
 class Resumed:
-    """The training weights of a checkpoint whose model has the average. That may be loaded after the optimizer.
+    """Gives a model the training weights of a checkpoint in which it has the average, even if it loads that later.
 
     Args:
         averages: What the model held when it was saved.
     """
 
     def __init__(self, weights: Mapping[torch.Tensor, torch.Tensor], averages: Mapping[torch.Tensor, Shown]) -> None:
-        self._weights, self._averages = weights, averages
+        self._weights, self._averages, self._hook = weights, averages, None
+        if self._has_average():  # it has been loaded
+            self._weights = {}
+        else:  # and an optimizer does not learn when it is
+            self._hook = register_module_forward_pre_hook(self._before_forward)
         assign(weights)
-        self._hook = register_module_forward_pre_hook(lambda *_: self.finish())  # only a model knows of its loading
 
-    def finish(self) -> None:
-        """Before the weights are first used."""
-        self._hook.remove()
-        self.check()
-
-    def check(self) -> None:
-        """Put them back if the model has been given the average since."""
+    def _has_average(self) -> bool:
         for param, whole in self._weights.items():
             found, weights = shards.local(param).detach(), shards.local(whole)
             is_changed = found.shape == weights.shape and not torch.equal(found, weights := weights.to(found))
             if is_changed and torch.equal(found, self._averages[param](weights).to(found)):
-                assign(self._weights)
-                return
+                return True
+        return False
+
+    def _before_forward(self, *_: object) -> None:
+        if torch.is_grad_enabled():  # an evaluation gets what its user has loaded
+            self.cancel()
+            self.check()
+
+    def check(self) -> None:
+        """Before the training weights are used."""
+        if self._has_average():
+            assign(self._weights)
+
+    def cancel(self) -> None:
+        if self._hook:
+            self._hook.remove()

@@ -28,7 +28,8 @@ class Layout(NamedTuple):
     as_stepped: Callable[[list[Group]], list[Group]]
 
     def pipelines(self, groups: Sequence[Group]) -> dict[torch.Tensor, Pipeline]:
-        stepped = [(each["params"], options.pipeline_of(self.rule, each)) for each in self.as_stepped(list(groups))]
+        meant = [group | configured.texts_in(group, self.rule, {}) for group in groups]
+        stepped = [(each["params"], options.pipeline_of(self.rule, each)) for each in self.as_stepped(meant)]
         return {param: pipeline for params, pipeline in stepped for param in params}
 
 
