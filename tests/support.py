@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch.utils import _pytree
 
-from steepest.engine.operands import Operands
+from steepest.binding.operands import Operands
 
 
 class Backend(NamedTuple):
@@ -56,18 +56,18 @@ def train(optimizer, steps):
         optimizer.step()
 
 
-def procedure_of(case, dtype=torch.float32, shape=(4096,), for_lookups=False, **options):
+def program_of(case, dtype=torch.float32, shape=(4096,), for_sparse_rows=False, **options):
     """The traced procedure that a step of `case` runs."""
     optimizer = case.ours(make_params(dtype=dtype, shapes=[shape]), backend="torch", **options)
     train(optimizer, range(1))
     ((param, state),), (settings,) = optimizer.state.items(), optimizer._stepper.plan.settings
-    return (settings.for_lookups if for_lookups else settings.procedure)(Operands("", param, param.grad, state))
+    return (settings.for_sparse_rows if for_sparse_rows else settings.pass_)(Operands("", param, param.grad, state))
 
 
-def program_of(case, dtype=torch.float32, **options):
+def pass_of(case, dtype=torch.float32, **options):
     """Of an elementwise rule."""
-    (only,) = procedure_of(case, dtype, **options).passes
-    return only.program
+    (only,) = program_of(case, dtype, **options).passes
+    return only.pass_
 
 
 def params_of(optimizer):

@@ -7,11 +7,11 @@ from typing import Any, Literal, overload
 
 import torch
 
-from steepest import graph as _graph
-from steepest import reductions as _reductions
-from steepest.graph import Value
-from steepest.whole import Whole as _Whole
-from steepest.whole import is_running as _is_in_whole_function
+from steepest.trace import graph as _graph
+from steepest.trace import reductions as _reductions
+from steepest.trace.graph import Value
+from steepest.trace.whole import Whole as _Whole
+from steepest.trace.whole import is_running as _is_in_whole_function
 
 __all__ = [
     "Value",

@@ -43,7 +43,7 @@ def library():
     driver = CudaDriver()
     driver.get_current_device, driver.get_device_capability = lambda: 0, lambda device: (9, 0)
     triton.runtime.driver.set_active(driver)
-    mock.patch("steepest.engine.routing.check_backend").start()  # which refuses tensors on the CPU
+    mock.patch("steepest.runtime.routing.check_backend").start()  # which refuses tensors on the CPU
     return loaded
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import steepest
-from steepest.engine import probe, routing
+from steepest.runtime import probe, routing
 from tests.support import make_params, set_grads, train
 from tests.table import MODERN, OPTIMIZERS, WHOLE
 

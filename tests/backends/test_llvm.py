@@ -5,9 +5,9 @@ import re
 import pytest
 import torch
 
-from steepest.backends.llvm import emit, looked_up, norm, target
+from steepest.backends.llvm import emit, norm, sparse, target
 from steepest.backends.llvm.target import Target
-from tests.support import program_of
+from tests.support import pass_of
 from tests.table import ELEMENTWISE, Case
 
 AVX2 = Target("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma,+f16c")
@@ -18,8 +18,8 @@ APPLE = Target("arm64-apple-darwin", "apple-m1", "")
 CALL = re.compile(r"^\s+(call\w*|bl|blr)\s", re.MULTILINE)
 
 
-def _body(program, machine):
-    text = target.assembly(emit.step(program, machine), machine)
+def _body(pass_, machine):
+    text = target.assembly(emit.step(pass_, machine), machine)
     return re.search(r"^_?body:.*?^_?chunks:", text, re.MULTILINE | re.DOTALL).group()
 
 
@@ -35,7 +35,7 @@ def _body(program, machine):
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_adamw_uses_full_width_vectors_and_calls_nothing(machine, root, dtype):
-    body = _body(program_of(Case("AdamW", {}), dtype, max_grad_norm=1.0, ema_decay=0.9), machine)
+    body = _body(pass_of(Case("AdamW", {}), dtype, max_grad_norm=1.0, ema_decay=0.9), machine)
     assert re.search(root, body)
     assert not CALL.search(body)
 
@@ -43,7 +43,7 @@ def test_adamw_uses_full_width_vectors_and_calls_nothing(machine, root, dtype):
 @pytest.mark.parametrize("machine", [AVX2, NEON])
 @pytest.mark.parametrize("case", ELEMENTWISE, ids=str)
 def test_no_rule_calls_a_function_for_its_elements(case, machine):
-    assert not CALL.search(_body(program_of(case), machine))
+    assert not CALL.search(_body(pass_of(case), machine))
 
 
 @pytest.mark.parametrize(("machine", "square"), [(AVX512, r"vfmadd\w+pd.*zmm"), (NEON, r"fmla.*2d")])
@@ -53,6 +53,6 @@ def test_the_norm_sums_vectors_of_float64(machine, square):
 
 @pytest.mark.parametrize("machine", [AVX2, AVX512, WINDOWS, NEON, APPLE])
 def test_the_kernels_for_lookups_compile_and_prefetch(machine):
-    program = program_of(Case("AdamW", {}), torch.bfloat16, for_lookups=True, state_dtype=torch.int8)
-    for ir in looked_up.step(program, machine), looked_up.squares(torch.float16, machine):
+    pass_ = pass_of(Case("AdamW", {}), torch.bfloat16, for_sparse_rows=True, state_dtype=torch.int8)
+    for ir in sparse.step(pass_, machine), sparse.squares(torch.float16, machine):
         assert re.search("prefetcht0|prfm", target.assembly(ir, machine))

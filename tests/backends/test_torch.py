@@ -13,9 +13,10 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import steepest
-from steepest import graph, ops
-from steepest.backends import pieces
-from steepest.backends import torch as torch_backend
+from steepest import ops
+from steepest.backends.torch import norms as torch_backend
+from steepest.backends.torch import pieces
+from steepest.trace import graph
 from tests.compact import assert_identical, peak_bytes, snapshot
 from tests.interrupting import interrupted
 from tests.support import make_params, set_grads, train
@@ -205,7 +206,7 @@ def test_set_lr_reads_no_rate_of_a_device_and_keeps_their_ratios(monkeypatch):
         group["lr"] = torch.empty((), device="meta")  # which cannot be read
     optimizer.set_lr(0.2)
 
-    monkeypatch.setattr("steepest.optim.rates._is_on_a_device", lambda rate: isinstance(rate, torch.Tensor))
+    monkeypatch.setattr("steepest.settings.learning_rates._is_on_a_device", lambda rate: isinstance(rate, torch.Tensor))
     for before, expected in [((0.1, 0.5), [0.04, 0.2]), ((0.0, 0.0), [0.2, 0.05])]:
         for group, rate in zip(optimizer.param_groups, rates := torch.tensor(before), strict=True):
             group["lr"] = rate

@@ -13,12 +13,12 @@ import torch
 
 import steepest
 from steepest import ops
-from steepest.backends.triton import emit, looked_up, norm, sums
-from steepest.engine import probe, routing
-from steepest.engine.geometry import with_strides
-from steepest.graph import Level
+from steepest.backends.triton import emit, norm, sparse, sums
+from steepest.binding.geometry import with_strides
+from steepest.runtime import probe, routing
+from steepest.trace.graph import Level
 from tests.ahead_of_time import assemble, resources
-from tests.support import BACKENDS, assert_same, make_params, procedure_of, program_of, train
+from tests.support import BACKENDS, assert_same, make_params, pass_of, program_of, train
 from tests.table import ELEMENTWISE, WHOLE, Case
 
 pytest.importorskip("triton")
@@ -64,9 +64,9 @@ ON_EVERY_TARGET = ("AdamW", "NAdam", "AdEMAMix")  # with a scalar slot, powers, 
     ids=str,
 )
 def test_every_rule_compiles(build, case, target):
-    program = program_of(case, **EVERY_OPTION)
-    assert _has_machine_code(build(emit.prologue(program), target))
-    assert _has_machine_code(build(emit.body(program), target))
+    pass_ = pass_of(case, **EVERY_OPTION)
+    assert _has_machine_code(build(emit.prologue(pass_), target))
+    assert _has_machine_code(build(emit.body(pass_), target))
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -82,30 +82,28 @@ def test_every_rule_compiles(build, case, target):
     ids=["int8", "int4", "bfloat16-compensated", "float16-compensated", "float16"],
 )
 def test_compact_storage_compiles(build, name, dtype, options, target):
-    program = program_of(Case(name, {}), dtype, **options)
-    assert _has_machine_code(build(emit.prologue(program), target))
-    assert _has_machine_code(build(emit.body(program), target))
+    pass_ = pass_of(Case(name, {}), dtype, **options)
+    assert _has_machine_code(build(emit.prologue(pass_), target))
+    assert _has_machine_code(build(emit.body(pass_), target))
 
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("dtype", "state_dtype"), [(torch.float32, None), (torch.bfloat16, torch.int8)], ids=str)
 def test_the_kernels_for_lookups_compile_without_atomics(build, dtype, state_dtype, target):
-    procedure = procedure_of(Case("AdamW", {}), dtype, for_lookups=True, state_dtype=state_dtype, **EVERY_OPTION)
-    for source in looked_up.step(procedure.passes[0].program), looked_up.squares(dtype):
+    program = program_of(Case("AdamW", {}), dtype, for_sparse_rows=True, state_dtype=state_dtype, **EVERY_OPTION)
+    for source in sparse.step(program.passes[0].pass_), sparse.squares(dtype):
         asm = build(source, target)
         assert _has_machine_code(asm)
         assert "atomic" not in asm["ttir"]
 
 
-def kernels_of(procedure):
-    for _, _, program in procedure.passes:
-        folded = program.reductions_to(Level.TENSOR)
-        yield from [emit.prologue(program)] if program.coefficients else []
-        yield from [emit.body(program)] if program.stores or folded else []
-        yield from [sums.fold(program, emit.CHUNK)] if folded else []
-        yield from (
-            sums.along_axis(program, level) for level in (Level.ROW, Level.COLUMN) if program.reductions_to(level)
-        )
+def kernels_of(program):
+    for _, _, pass_ in program.passes:
+        folded = pass_.reductions_to(Level.TENSOR)
+        yield from [emit.prologue(pass_)] if pass_.coefficients else []
+        yield from [emit.body(pass_)] if pass_.stores or folded else []
+        yield from [sums.fold(pass_, emit.CHUNK)] if folded else []
+        yield from (sums.along_axis(pass_, level) for level in (Level.ROW, Level.COLUMN) if pass_.reductions_to(level))
 
 
 @pytest.mark.parametrize(
@@ -113,7 +111,7 @@ def kernels_of(procedure):
 )
 def test_every_rule_with_several_passes_compiles_without_atomics(build, name, target):
     options = {"state_dtype": torch.int8} if name == "LAMB" else EVERY_OPTION
-    for source in kernels_of(procedure_of(Case(name, {}), torch.bfloat16, (64, 64), **options)):
+    for source in kernels_of(program_of(Case(name, {}), torch.bfloat16, (64, 64), **options)):
         asm = build(source, target)
         assert _has_machine_code(asm)
         assert "atomic" not in asm["ttir"]
@@ -122,7 +120,7 @@ def test_every_rule_with_several_passes_compiles_without_atomics(build, name, ta
 @pytest.mark.parametrize(("state_dtype", "dims"), [(torch.int8, 0), (torch.int4, 3)], ids=str)
 def test_maxima_and_coded_state_along_each_axis_compile(build, state_dtype, dims):
     case = mock.Mock(ours=lambda params, **options: steepest.Optimizer(params, Peaks(), **options))
-    for source in kernels_of(with_strides(procedure_of(case, shape=(64, 64), state_dtype=state_dtype), dims)):
+    for source in kernels_of(with_strides(program_of(case, shape=(64, 64), state_dtype=state_dtype), dims)):
         assert _has_machine_code(build(source, "sm_90"))
 
 
@@ -139,7 +137,7 @@ def test_the_norm_compiles_without_atomics(build, target):
 @pytest.mark.parametrize(("dtype", "vectors"), [(torch.float32, 2), (torch.bfloat16, 1)], ids=str)
 def test_adamw_moves_128_bits_at_a_time_and_spills_nothing(build, target, dtype, vectors):
     """A thread takes 8 elements of each of the four tensors that are read, and of the three that are written."""
-    ptx = build(emit.body(program_of(Case("AdamW", {}), dtype, max_grad_norm=1.0)), target)["ptx"]
+    ptx = build(emit.body(pass_of(Case("AdamW", {}), dtype, max_grad_norm=1.0)), target)["ptx"]
     assert len(re.findall(r"ld\.global[.\w]*\.v4\.b32", ptx)) == 4 * vectors
     assert len(re.findall(r"st\.global[.\w]*\.v4\.b32", ptx)) == 3 * vectors
     assert ".local" not in ptx
@@ -154,7 +152,7 @@ def test_adamw_moves_128_bits_at_a_time_and_spills_nothing(build, target, dtype,
     ids=str,
 )
 def test_compact_adamw_takes_at_most_64_registers_and_spills_none(compiler, dtype, options):
-    source = emit.body(program_of(Case("AdamW", {}), dtype, max_grad_norm=1.0, **options))
+    source = emit.body(pass_of(Case("AdamW", {}), dtype, max_grad_norm=1.0, **options))
     registers, spilled = compiler.submit(resources, source).result(timeout=120)
     assert registers <= 64
     assert not spilled
@@ -170,12 +168,12 @@ def test_compact_adamw_takes_at_most_64_registers_and_spills_none(compiler, dtyp
     ids=["float32", "compensated", "int8"],
 )
 def test_division_and_root_are_exact_unless_their_last_places_are_lost_anyway(build, dtype, options, expected):
-    ptx = build(emit.body(program_of(Case("AdamW", {}), dtype, **options)), "sm_90")["ptx"]
+    ptx = build(emit.body(pass_of(Case("AdamW", {}), dtype, **options)), "sm_90")["ptx"]
     assert set(re.findall(r"(?:div|sqrt)\.[\w.]*f32", ptx)) == expected
 
 
 def test_a_compact_step_loads_all_before_its_first_barrier(build):
-    ptx = build(emit.body(program_of(Case("AdamW", {}), torch.bfloat16, state_dtype="int8")), "sm_90")["ptx"]
+    ptx = build(emit.body(pass_of(Case("AdamW", {}), torch.bfloat16, state_dtype="int8")), "sm_90")["ptx"]
     wide = [match.start() for match in re.finditer(r"ld\.global[.\w]*\.v[24]\.b32", ptx)]
     assert len(wide) == 4
     assert "bar.sync" not in ptx[wide[0] : wide[-1]]
@@ -194,7 +192,7 @@ def test_under_a_capture_the_tables_travel_as_arguments_to_the_same_step(monkeyp
 
 def test_a_capture_before_the_first_step_is_refused_and_not_held_against_triton(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    for trial in (probe.triton_problem, probe.reductions_problem, probe.lookups_problem):
+    for trial in (probe.triton_problem, probe.reductions_problem, probe.sparse_rows_problem):
         known = trial.cache_info().currsize
         with pytest.raises(RuntimeError, match="one ordinary step"):
             trial(torch.device("cuda", 99))
@@ -212,7 +210,7 @@ def test_the_trial_step_passes(problem):
 
 
 def test_the_trial_step_catches_a_wrong_kernel(problem, monkeypatch):
-    wrong = lambda program: emit.body(program).replace("sqrt_rn", "tl.abs")  # noqa: E731
+    wrong = lambda pass_: emit.body(pass_).replace("sqrt_rn", "tl.abs")  # noqa: E731
     monkeypatch.setattr("steepest.backends.triton.launcher._body", wrong)
     assert "disagreed" in problem()
 
@@ -225,10 +223,10 @@ def test_the_trial_of_reductions_passes_and_catches_a_wrong_kernel(monkeypatch):
 
 
 def test_the_trial_of_lookups_passes_and_catches_a_wrong_kernel(monkeypatch):
-    assert probe.lookups_problem.__wrapped__(DEVICE) is None
-    wrong = lambda program: looked_up.step(program).replace("total +=", "total =")  # noqa: E731
-    monkeypatch.setattr("steepest.backends.triton.lookups._step", wrong)
-    assert "disagreed" in probe.lookups_problem.__wrapped__(DEVICE)
+    assert probe.sparse_rows_problem.__wrapped__(DEVICE) is None
+    wrong = lambda pass_: sparse.step(pass_).replace("total +=", "total =")  # noqa: E731
+    monkeypatch.setattr("steepest.backends.triton.sparse_launcher._step", wrong)
+    assert "disagreed" in probe.sparse_rows_problem.__wrapped__(DEVICE)
 
 
 def test_the_trial_step_names_what_is_missing(problem, monkeypatch):

@@ -6,8 +6,8 @@ import torch
 from steepest.backends.llvm import arithmetic, launcher
 from steepest.cli import check
 from steepest.cli.arguments import main
-from steepest.engine import probe, routing
 from steepest.optim.registry import OPTIMIZERS
+from steepest.runtime import probe, routing
 
 
 def test_every_optimizer_and_format_agrees_here(capsys):
@@ -45,7 +45,7 @@ def test_so_is_one_that_raises(capsys, monkeypatch):
 @pytest.mark.parametrize(("reason", "status"), [("there is no C compiler", 0), (probe.DISAGREED, 1)])
 def test_the_way_back_to_the_torch_back_end_is_reported_and_hides_no_mismatch(capsys, monkeypatch, reason, status):
     monkeypatch.setattr(routing, "_device_problem", lambda *_: reason)
-    monkeypatch.setattr("steepest.engine.plan._precedents._known", {})
+    monkeypatch.setattr("steepest.runtime.plan._precedents._known", {})
     assert main(["check"]) == status
     assert f"not fused, because {reason}" in capsys.readouterr().out
 

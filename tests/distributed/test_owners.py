@@ -86,7 +86,7 @@ def test_so_it_does_for_stacks(name, keys):
 
 @on_ranks(2)
 def test_a_large_model_goes_in_several_rounds():
-    with mock.patch("steepest.engine.owners._SHARE", 40):
+    with mock.patch("steepest.distributed.owners._SHARE", 40):
         optimizer = follows_one_process("Muon", line(), [((6, 6), [Shard(0)])] * 5)
     with CommDebugMode() as collectives:
         optimizer.step()
@@ -113,20 +113,20 @@ def products(model, name, **options):
     return counter.get_total_flops()
 
 
-def does_its_share(name, way):
+def does_its_share(name, mode):
     build, options = functools.partial(Transformer, 10, 4, 16, 4), {}
-    if way == "DDP":
+    if mode == "DDP":
         model, options = DistributedDataParallel(build()), {"replica_group": dist.group.WORLD}
     else:
-        model = sharded(build(), square() if way == "HSDP" else line())
+        model = sharded(build(), square() if mode == "HSDP" else line())
     share = products(model, name, **options) / products(build(), name)
     assert share == pytest.approx(1 / dist.get_world_size(), abs=0.01)
 
 
 @NAMES
 @pytest.mark.parametrize(("way", "ranks"), [("FSDP2", 2), ("DDP", 2), ("HSDP", 4)])
-def test_each_rank_does_its_share_of_the_products(name, way, ranks):
-    run(ranks, does_its_share, name, way)
+def test_each_rank_does_its_share_of_the_products(name, mode, ranks):
+    run(ranks, does_its_share, name, mode)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
@@ -182,9 +182,9 @@ def test_a_replica_group_that_can_do_nothing_is_refused():
 
 @pytest.mark.parametrize("way", ["HSDP", "tensor parallel"])
 @on_ranks(4)
-def test_a_model_on_a_mesh_trains_like_one_process(way):
+def test_a_model_on_a_mesh_trains_like_one_process(mode):
     model, expected = (make_model(width=68).double() for _ in range(2))
-    if way == "HSDP":
+    if mode == "HSDP":
         model, share = sharded(model, square()), None
     else:  # its first layer's rows are cut twice, and in strides
         parallelize_module(model, square()["model"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
@@ -192,7 +192,7 @@ def test_a_model_on_a_mesh_trains_like_one_process(way):
     fit(model, steepest.NorMuon(model, lr=0.02), range(4), share)
     fit(expected, steepest.NorMuon(expected, lr=0.02), range(4), (0, 1))
     assert_whole_close(model.parameters(), expected.parameters(), atol=1e-9)
-    if way == "HSDP":
+    if mode == "HSDP":
         for param in model.parameters():
             assert_replicated(param.to_local(), square().get_group("data"))
 

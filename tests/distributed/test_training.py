@@ -11,7 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import steepest
-from steepest.engine import routing
+from steepest.runtime import routing
 from tests.distributed.pool import on_ranks
 from tests.distributed.support import (
     BOTH_BACKENDS,

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import steepest
 from steepest.backends.llvm.job import CHUNK
-from steepest.engine.cutting import Cutter
+from steepest.compiler.cutting import Cutter
 from tests.engine.twins import wide
 from tests.support import FLOAT64_ROUNDING, make_params, set_grads, train
 from tests.table import OPTIMIZERS, Case

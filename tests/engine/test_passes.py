@@ -7,9 +7,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import steepest
-from steepest.graph import Level
+from steepest.trace.graph import Level
 from tests.compact import assert_identical, peak_bytes, snapshot
-from tests.support import make_params, procedure_of, train
+from tests.support import make_params, program_of, train
 from tests.table import MODERN, Case
 
 REDUCING = [case for case in MODERN if case.name in ("LAMB", "LARS", "Adafactor", "Prodigy")]
@@ -55,8 +55,8 @@ def test_any_number_of_threads_gives_the_same_bits(case):
     ("name", "passes"), [("AdamW", 1), ("LAMB", 2), ("LARS", 2), ("Prodigy", 2), ("Adafactor", 3), ("Muon", 2)]
 )
 def test_the_tracer_finds_the_fewest_passes_over_the_elements(name, passes):
-    procedure = procedure_of(Case(name, {}), shape=(8, 8))
-    assert [one.domain for one in procedure.passes].count(Level.ELEMENT) == passes
+    program = program_of(Case(name, {}), shape=(8, 8))
+    assert [one.domain for one in program.passes].count(Level.ELEMENT) == passes
 
 
 class Counting(TorchDispatchMode):

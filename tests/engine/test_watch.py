@@ -10,20 +10,21 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import steepest
-from steepest.backends.llvm import tensor_fields
-from steepest.engine import layout, plan, watch
-from steepest.engine.inputs import Tensors
-from steepest.engine.operands import Operands
+from steepest.binding.inputs import Tensors
+from steepest.binding.operands import Operands
+from steepest.guard import compiled, tensor_fields
+from steepest.runtime import plan
+from steepest.tensors import layout
 from tests.support import make_params, set_grads, train
 
 
 @pytest.fixture(params=["compiled", "python"])
 def scan(request):
-    return watch.native_scan() if request.param == "compiled" else None
+    return compiled.native_scan() if request.param == "compiled" else None
 
 
 def test_the_compiled_scan_passes_its_trial_with_this_torch():
-    assert watch.native_scan() is not None
+    assert compiled.native_scan() is not None
 
 
 def freed(tensor, size):
@@ -57,7 +58,7 @@ def test_any_change_to_any_tensor_is_noticed_and_a_move_is_followed(scan, change
     def inputs(grad, param, moment):
         return Tensors([param], [grad], [param], [{"moment": moment}])
 
-    tensors, watcher = [torch.ones(shape) for _ in range(3)], watch.Watch(scan, 1)
+    tensors, watcher = [torch.ones(shape) for _ in range(3)], compiled.Watch(scan, 1)
     watcher.learn({0: Operands("", tensors[1], tensors[0], {"moment": tensors[2]})}, inputs(*tensors))
     for index in range(3):
         changed = [CHANGES[change](tensor) if own == index else tensor for own, tensor in enumerate(tensors)]
@@ -71,7 +72,7 @@ def test_any_change_to_any_tensor_is_noticed_and_a_move_is_followed(scan, change
 
 
 def test_another_owner_another_key_or_another_mapping_is_noticed(scan):
-    param, watcher = torch.ones(2), watch.Watch(scan, 1)
+    param, watcher = torch.ones(2), compiled.Watch(scan, 1)
     state = {"moment": torch.ones(2)}
     watcher.learn({0: Operands("", param, param, state)}, Tensors([param], [param], [param], [state]))
     others = [([], []), ([param.clone()], [state]), ([param], [{}]), ([param], [state | {"x": 1}]), ([param], [None])]
@@ -104,8 +105,8 @@ def test_with_a_torch_that_cannot_be_read_the_step_warns_and_is_still_right(kern
     find, params, expected = tensor_fields.find, make_params(kernel.device), make_params()
     monkeypatch.setattr(tensor_fields, "find", lambda: broken(find))
     with pytest.warns(UserWarning, match="checks tensors in Python"):
-        assert watch.native_scan.__wrapped__() is None
-    monkeypatch.setattr(watch, "native_scan", lambda: None)
+        assert compiled.native_scan.__wrapped__() is None
+    monkeypatch.setattr(compiled, "native_scan", lambda: None)
     monkeypatch.setattr(plan, "_precedents", type(plan._precedents)())
     ours, theirs = steepest.Adam(params, backend=kernel.name), torch.optim.Adam(expected)
     for step in range(4):

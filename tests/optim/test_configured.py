@@ -67,7 +67,7 @@ def test_schedule_free_has_the_name_that_trainers_look_for():
 @pytest.mark.parametrize("name", TABLE)
 def test_help_explains_every_argument_and_option(name):
     cls = getattr(steepest, name)
-    for argument in *inspect.signature(cls).parameters, *steepest.optim.options.Options.__annotations__:
+    for argument in *inspect.signature(cls).parameters, *steepest.settings.options.Options.__annotations__:
         assert f"{argument}: " in cls.__doc__ or f"{argument} (" in cls.__doc__
 
 

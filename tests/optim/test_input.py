@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import steepest
-from steepest.engine.clipping import Clipping, GradStats
+from steepest.compiler.clipping import Clipping, GradSummary
 from tests.compact import assert_identical, snapshot
 from tests.support import MATRICES, make_params, params_of, through_file, train
 from tests.table import TABLE
@@ -46,8 +46,8 @@ ALIKE = [
 ]
 
 
-def give(way, optimizer, key, value):
-    if way == "checkpoint":
+def give(mode, optimizer, key, value):
+    if mode == "checkpoint":
         saved = optimizer.state_dict()
         saved["param_groups"][0][key] = value
         optimizer.load_state_dict(saved)
@@ -60,25 +60,25 @@ def give(way, optimizer, key, value):
 def test_a_bad_value_gets_one_message_before_anything_is_written(key, value):
     with pytest.raises(ValueError, match=key) as first:
         steepest.AdamW(make_params(), **{key: value})
-    for way in ["edit"] + ["checkpoint"] * (key != "state_dtype"):  # which is not taken from one
+    for mode in ["edit"] + ["checkpoint"] * (key != "state_dtype"):  # which is not taken from one
         train(optimizer := steepest.AdamW(make_params()), range(2))
         before = snapshot(optimizer)
         with pytest.raises(ValueError, match=key) as later:
-            give(way, optimizer, key, value)
+            give(mode, optimizer, key, value)
         assert str(later.value) == str(first.value)
         assert_identical(snapshot(optimizer), before)
 
 
 @pytest.mark.parametrize(("key", "given", "meant"), ALIKE, ids=str)
 def test_another_spelling_gives_the_same_steps(key, given, meant, quick_backend):
-    for way in "constructor", "edit", "checkpoint":
+    for mode in "constructor", "edit", "checkpoint":
         found = []
         for value in given, meant:
-            settings = {key: value} if way == "constructor" else {}
+            settings = {key: value} if mode == "constructor" else {}
             optimizer = steepest.AdamW(make_params(quick_backend.device), backend=quick_backend.name, **settings)
             train(optimizer, range(2))
             if not settings:
-                give(way, optimizer, key, value)
+                give(mode, optimizer, key, value)
             found.append(snapshot(optimizer))
         assert_identical(*found)
 
@@ -93,7 +93,7 @@ def test_a_tensor_that_changes_in_place_is_checked_again():
 @pytest.mark.parametrize("limit", [0.0, -1.0, math.nan])
 def test_a_limit_that_could_not_be_checked_is_off_unless_it_is_above_0(limit):
     clipping = Clipping(max_grad_norm=torch.tensor(limit), skip_above=torch.tensor(limit))
-    decision = clipping.decide(GradStats(torch.tensor(5.0)))
+    decision = clipping.decide(GradSummary(torch.tensor(5.0)))
     assert (decision.factor.item(), decision.skipped.item()) == (1, False)
 
 

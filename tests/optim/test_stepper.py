@@ -13,8 +13,10 @@ from torch.testing import assert_close
 
 import steepest
 from steepest import functional, rules
-from steepest.engine import cutting, fused, plan, routing
+from steepest.binding import kernels
+from steepest.compiler import cutting
 from steepest.optim import group_reader
+from steepest.runtime import plan, routing
 from tests.compact import peak_bytes
 from tests.support import make_params, set_grads, train
 from tests.table import EVERY, Case
@@ -22,7 +24,7 @@ from tests.table import EVERY, Case
 ADAMW = Case("AdamW", {"lr": 0.1})
 SHAPES = [(5, 7), (3,), (0,), (70,), ()]
 NO_CHECK = [(plan.Plan, "__init__"), (plan.Plan, "reset"), (routing, "route"), (cutting.Cutter, "cut")]
-NO_TABLE = [*NO_CHECK, (fused.Launchers, "__init__")]
+NO_TABLE = [*NO_CHECK, (kernels.Launchers, "__init__")]
 
 
 @contextlib.contextmanager

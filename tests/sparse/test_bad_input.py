@@ -7,14 +7,15 @@ from hypothesis import strategies as st
 
 import steepest
 from steepest.backends.llvm import sort
-from steepest.backends.lookups import Lookups
-from steepest.engine import lookups, state
-from steepest.engine.batches import Row
-from steepest.engine.clipping import Clipping
-from steepest.engine.fused import Launchers
-from steepest.engine.operands import Operands
-from steepest.engine.pipeline import Pipeline
-from steepest.engine.tracing import Settings
+from steepest.backends.sparse_rows import SparseRows
+from steepest.binding.kernels import Launchers
+from steepest.binding.operands import Operands
+from steepest.binding.scratch import Row
+from steepest.compiler.clipping import Clipping
+from steepest.compiler.pipeline import Pipeline
+from steepest.compiler.tracing import Settings
+from steepest.runtime import sparse_rows
+from steepest.state import forms
 from tests.compact import assert_identical, snapshot
 from tests.sparse.support import ROWS, sparse, table, train
 from tests.support import BACKENDS, assert_same
@@ -49,10 +50,10 @@ def test_a_gpu_passes_it_over(device, state_dtype):
     memory = torch.zeros(3, 600, 7, device=device)
     param, rule = memory[1], steepest.rules.SGD(1.0, momentum=0.9)
     settings = Settings(Pipeline.of(rule, Clipping(skip_nonfinite=True), state_dtype=state_dtype, lazy=True))
-    operands = Operands("", param, param, state.fresh(param, settings.pipeline))
+    operands = Operands("", param, param, forms.fresh(param, settings.pipeline))
     grad = sparse([-1, 4, 600, 601, 2**62], torch.ones(5, 7), param)
-    found = Lookups(*lookups.keys_and_order(grad._indices(), (600,)), grad._values())
-    steps = [(operands, Row.of(operands, "triton", settings.for_lookups(operands)))]
+    found = SparseRows(*sparse_rows.keys_and_order(grad._indices(), (600,)), grad._values())
+    steps = [(operands, Row.of(operands, "triton", settings.for_sparse_rows(operands)))]
     launchers = Launchers.ready(steps, settings.numbers, looked_up=[0])
     launchers.set_lookups({0: found})
     launchers.measure()
@@ -65,7 +66,7 @@ def test_a_gpu_passes_it_over(device, state_dtype):
 def test_the_native_sort_is_a_stable_one(lengths, count, is_transposed):
     indices = torch.stack([torch.randint(n, (9,))[torch.randint(9, (count,))] for n in lengths], int(is_transposed))
     indices = indices.T if is_transposed else indices
-    assert_same(sort.keys_and_order(indices, lengths), list(lookups.keys_and_order(indices, lengths)))
+    assert_same(sort.keys_and_order(indices, lengths), list(sparse_rows.keys_and_order(indices, lengths)))
 
 
 def test_without_lazy_the_error_names_it():

@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import steepest
-from steepest.engine import sparse as engine
+from steepest.runtime import sparse as engine
 from tests.compact import assert_identical, snapshot
 from tests.sparse.support import lookups, table, train
 

@@ -11,11 +11,11 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import torch
 
-from steepest.backends.program import Program
-from steepest.graph import Column, Level
+from steepest.trace.graph import Buffer, Level
+from steepest.trace.passes import Pass
 
-SIZE, FIRST_CHUNK, NUMBERS, SEED, ADDRESSES = range(5)
-"""The first words of a row. NUMBERS is where its group's numbers start. `Words` has the rest."""
+SIZE, FIRST_CHUNK, HYPERPARAMETERS, SEED, ADDRESSES = range(5)
+"""The first words of a row. NUMBERS is where its group's numbers start. `Fields` has the rest."""
 EMPTY = 64
 """Stands for the address of a gradient without elements, because 0 means that there is none."""
 REDUCED_DIMS = {Level.ROW: -1, Level.COLUMN: -2}
@@ -33,28 +33,28 @@ class Axis(NamedTuple):
     values: int  # how many reduced ones there are
 
 
-class Words:
-    """Where a row of `program` has what. Column 0, the gradient, has its address in the head."""
+class Fields:
+    """Where a row of `pass_` has what. Column 0, the gradient, has its address in the head."""
 
-    def __init__(self, program: Program) -> None:
-        self.addresses = {column: ADDRESSES + index for index, column in enumerate(program.columns[1:])}
+    def __init__(self, pass_: Pass) -> None:
+        self.addresses = {buffer: ADDRESSES + index for index, buffer in enumerate(pass_.buffers[1:])}
         words = itertools.count(ADDRESSES + len(self.addresses))
-        self.dims = [(next(words), next(words)) for _ in range(program.dims)]  # length and stride, the last one first
-        axes = REDUCED_DIMS if program.needs_shape else ()
+        self.dims = [(next(words), next(words)) for _ in range(pass_.dims)]  # length and stride, the last one first
+        axes = REDUCED_DIMS if pass_.needs_shape else ()
         self.axes = {level: Axis(next(words), next(words), next(words)) for level in axes}
-        self.sizes = {axes: next(words) for axes in program.sizes}
-        self.copied: dict[Column, int] = {target: next(words) for target in program.copies}  # how many values
+        self.sizes = {axes: next(words) for axes in pass_.sizes}
+        self.copied: dict[Buffer, int] = {target: next(words) for target in pass_.copies}  # how many values
         self.count = next(words)
 
 
-words_of = functools.cache(Words)
+fields_of = functools.cache(Fields)
 
 
 class Launch(NamedTuple):
     """One pass over the rows of a batch."""
 
-    program: Program
-    rows: np.ndarray  # of int64 words
+    pass_: Pass
+    records: np.ndarray  # of int64 words
 
 
 class Batch(NamedTuple):
@@ -69,12 +69,14 @@ def address_of(array: np.ndarray) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(array.data)) if array.size else 0
 
 
-def chunked(rows: np.ndarray, chunk: int | np.ndarray, size: int = SIZE) -> tuple[np.ndarray, np.ndarray]:
-    """A copy of `rows` with each one's first chunk, and for each chunk the int32 index of its row."""
-    rows = rows.copy()
-    chunks = np.maximum(rows[:, size] + (chunk - 1), chunk) // chunk  # an empty tensor needs one, to store its scalars
-    rows[:, FIRST_CHUNK] = chunks.cumsum() - chunks
-    return rows, np.arange(len(rows), dtype=np.int32).repeat(chunks)
+def chunked(records: np.ndarray, chunk: int | np.ndarray, size: int = SIZE) -> tuple[np.ndarray, np.ndarray]:
+    """A copy of `records` with each one's first chunk, and for each chunk the int32 index of its row."""
+    records = records.copy()
+    chunks = (
+        np.maximum(records[:, size] + (chunk - 1), chunk) // chunk
+    )  # an empty tensor needs one, to store its scalars
+    records[:, FIRST_CHUNK] = chunks.cumsum() - chunks
+    return records, np.arange(len(records), dtype=np.int32).repeat(chunks)
 
 
 def packed(sizes: np.ndarray, runs: Sequence[int]) -> tuple[np.ndarray, int]:
@@ -96,18 +98,20 @@ class Launcher(abc.ABC):
     """How much of the tensors a run should hold, so that its later passes find them in the cache. None: all."""
     _lengths: tuple[np.ndarray | None, torch.Tensor | None] = None, None  # of `measured`, and their copy on the device
 
-    def __init__(self, batches: Sequence[Batch], numbers: int, shared: torch.Tensor) -> None:
+    def __init__(self, batches: Sequence[Batch], hyperparameters: int, shared: torch.Tensor) -> None:
         self.shared = shared
         # Where in the head each batch's gradients start, and lastly its length.
-        self.starts = [*itertools.accumulate([len(batch.launches[-1].rows) for batch in batches], initial=numbers)]
+        self.starts = [
+            *itertools.accumulate([len(batch.launches[-1].records) for batch in batches], initial=hyperparameters)
+        ]
         self.head = np.zeros(self.starts[-1], dtype=np.int64)
-        self.grads = self.head[numbers:]  # the caller writes these before each step
+        self.grads = self.head[hyperparameters:]  # the caller writes these before each step
         with torch.inference_mode(False):  # later steps may be outside it
             self.norms = shared.new_empty(len(self.grads))
-        self._pack_numbers = struct.Struct(f"{numbers}d").pack_into
+        self._pack = struct.Struct(f"{hyperparameters}d").pack_into
 
-    def set_numbers(self, numbers: Sequence[float | torch.Tensor]) -> None:
-        self._pack_numbers(self.head.data, 0, *numbers)
+    def set_hyperparameters(self, hyperparameters: Sequence[float | torch.Tensor]) -> None:
+        self._pack(self.head.data, 0, *hyperparameters)
 
     def _norms_of(self, batch: int) -> int:
         """The address of its first row's."""
@@ -136,5 +140,5 @@ class Launcher(abc.ABC):
         """
 
     @abc.abstractmethod
-    def readdress(self, batch: int, launch: int, addresses: Mapping[Column, Sequence[int]]) -> None:
+    def readdress(self, batch: int, launch: int, addresses: Mapping[Buffer, Sequence[int]]) -> None:
         """Give these columns other addresses, one for each row."""

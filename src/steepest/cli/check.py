@@ -15,10 +15,10 @@ from tqdm import tqdm
 from steepest.backends.llvm.target import host
 from steepest.cli import devices
 from steepest.cli.tables import table
-from steepest.engine import probe
-from steepest.graph import widest_float
 from steepest.optim.optimizer import Optimizer
 from steepest.optim.registry import OPTIMIZERS
+from steepest.runtime import probe
+from steepest.trace.graph import widest_float
 
 _STEPS = 3
 _SHAPES = ((259, 259), (3, 3))  # several chunks of any kernel, a partial one, and one that is less than a vector

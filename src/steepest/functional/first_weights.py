@@ -2,10 +2,10 @@
 
 import torch
 
-from steepest.engine import layout
 from steepest.functional import nests
 from steepest.functional.nests import Nest
 from steepest.rules import checks
+from steepest.tensors import layout
 
 _PIECE = 1 << 20  # elements drawn at a time
 

@@ -6,13 +6,13 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from steepest.engine import plan
-from steepest.engine.inputs import Inputs
-from steepest.engine.operands import Operands
-from steepest.engine.pipeline import Pipeline
-from steepest.engine.tracing import Settings
+from steepest.binding.inputs import Inputs
+from steepest.binding.operands import Operands
+from steepest.compiler.pipeline import Pipeline
+from steepest.compiler.tracing import Settings
 from steepest.functional.state import Leaf, Shared, operands
 from steepest.interrupts import on_interrupt
+from steepest.runtime import plan
 
 _KEPT = 16  # plans for each thread. They hold no tensor, so one serves any nest of the same shapes
 _warned: set[str] = set()
@@ -49,11 +49,11 @@ def step_(pipeline: Pipeline, leaves: Sequence[Leaf], shared: Shared) -> None:
     settings, inputs, plans = Settings(pipeline), _Inputs(leaves, shared, pipeline), _plans.by_use
     # The ends tell most nests apart. Those that they do not take turns on one plan, which is then patched.
     ends = [(leaf.param.shape, leaf.param.dtype, leaf.param.device) for leaf in (*leaves[:1], *leaves[-1:])]
-    key = settings.structure, len(leaves), *ends
+    key = settings.kernel_key, len(leaves), *ends
     if (kept := plans.pop(key, None)) is None:  # it is put back only after a whole step
         kept = plan.Plan("auto", _warned)
         kept.arrange([len(leaves)])
-    kept.configure([settings], [settings.structure])
+    kept.configure([settings], [settings.kernel_key])
     with on_interrupt(functools.partial(torch.set_grad_enabled, torch.is_grad_enabled())):
         kept.step(inputs)
     # A differentiable update may have saved this state for its backward pass. The plan marks the parameters.

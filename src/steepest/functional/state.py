@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch.utils import _pytree
 
-from steepest.engine import layout, routing
-from steepest.engine.entries import STEP, SlotSpec
-from steepest.engine.operands import Operands
-from steepest.engine.pipeline import Pipeline
+from steepest.binding.operands import Operands
+from steepest.compiler.pipeline import Pipeline
+from steepest.formats.entries import STEP, SlotSpec
 from steepest.functional import nests
 from steepest.functional.nests import Nest
-from steepest.graph import Level, widest_float
+from steepest.runtime import routing
+from steepest.tensors import layout
+from steepest.trace.graph import Level, widest_float
 
 Shared = dict[str, torch.Tensor]
 """The shared slots, which belong to no leaf."""

@@ -6,21 +6,23 @@ from collections.abc import Sequence
 import torch
 from torch._compile import _disable_dynamo
 
-from steepest import reductions
-from steepest.backends import torch as torch_backend
-from steepest.engine import eager, fields, layout
-from steepest.engine import state as engine_state
-from steepest.engine.clipping import Clipping, GradStats
-from steepest.engine.entries import PARAM, STEP
-from steepest.engine.operands import Operands
-from steepest.engine.pipeline import Pipeline
-from steepest.engine.shared_slots import SharedSlots
-from steepest.engine.tracing import Settings
+from steepest.backends.torch import norms as torch_backend
+from steepest.binding.operands import Operands
+from steepest.compiler import fields
+from steepest.compiler.clipping import Clipping, GradSummary
+from steepest.compiler.pipeline import Pipeline
+from steepest.compiler.tracing import Settings
+from steepest.formats.entries import PARAM, STEP
 from steepest.functional import in_place, nests
 from steepest.functional.nests import Nest
 from steepest.functional.state import Leaf, Shared, State, operands, pack, unpack
-from steepest.graph import Level
 from steepest.rules import Rule
+from steepest.runtime import eager
+from steepest.runtime.shared_slots import SharedSlots
+from steepest.state import forms as engine_state
+from steepest.tensors import layout
+from steepest.trace import reductions
+from steepest.trace.graph import Level
 
 Stepped = dict[int, dict[str, torch.Tensor]]
 """By the index of each leaf that has a gradient, its new parameter and state, the shared slots among it."""
@@ -132,12 +134,12 @@ def _copied(leaf: Leaf, pipeline: Pipeline) -> Leaf:
 def _by_operations(pipeline: Pipeline, active: dict[int, Operands], shared: Shared) -> Stepped:
     if active and not torch.compiler.is_compiling():
         settings = Settings(pipeline)
-        procedures = list(map(settings.procedure, active.values()))  # a faulty rule fails as on a kernel
-        if uses := [(0, procedure) for procedure in procedures if procedure.is_coupled]:
+        programs = list(map(settings.program, active.values()))  # a faulty rule fails as on a kernel
+        if uses := [(0, program) for program in programs if program.is_coupled]:
             SharedSlots(uses, [settings])
-    stats = GradStats()
+    stats = GradSummary()
     if pipeline.clipping.needs_norm:
-        stats = GradStats(torch_backend.norm([each.grad for each in active.values()]))
+        stats = GradSummary(torch_backend.norm([each.grad for each in active.values()]))
     steps = [
         functools.partial(
             eager.step, pipeline.at(each.param.shape), each._replace(state={**each.state, **shared}), stats

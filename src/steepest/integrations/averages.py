@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from steepest.engine.entries import EMA_STEPS, TRAINING_WEIGHTS
-from steepest.optim.checkpoint.averages import BY_NAME
-from steepest.optim.checkpoint.matching import unwrapped
+from steepest.checkpoint.averages import BY_NAME
+from steepest.checkpoint.matching import unwrapped
+from steepest.formats.entries import EMA_STEPS, TRAINING_WEIGHTS
 from steepest.optim.modern import ScheduleFreeAdamW
 from steepest.optim.optimizer import Optimizer
 

@@ -9,8 +9,8 @@ from torch import nn
 
 from steepest.optim.muon import Muon
 from steepest.optim.optimizer import Optimizer
-from steepest.optim.options import Group
 from steepest.reading.table import Roles, roles
+from steepest.settings.options import Group
 
 
 def arguments_of(cls: type[Optimizer]) -> Mapping[str, inspect.Parameter]:

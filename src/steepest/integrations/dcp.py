@@ -7,9 +7,9 @@ from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
-from steepest.engine.codecs import SPANNING
-from steepest.engine.entries import EMA, EMA_ROWS, EMA_SHARE, EMA_TIME, STEP, TRAINING_WEIGHTS
-from steepest.optim.checkpoint.averages import CARRIED
+from steepest.checkpoint.averages import CARRIED
+from steepest.formats.codecs import SPANNING
+from steepest.formats.entries import EMA, EMA_ROWS, EMA_SHARE, EMA_TIME, STEP, TRAINING_WEIGHTS
 
 __all__ = ["LoadPlanner"]
 

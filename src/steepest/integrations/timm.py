@@ -11,10 +11,10 @@ import torch
 from timm.optim import OptimInfo, OptimizerRegistry, muon
 
 from steepest.integrations.building import arguments_of, as_groups, build
-from steepest.optim.configured import parsed
 from steepest.optim.optimizer import Optimizer
-from steepest.optim.options import Group
 from steepest.optim.registry import BY_NAME, OPTIMIZERS
+from steepest.settings.options import Group
+from steepest.settings.parsing import parsed
 
 __all__ = ["register"]
 

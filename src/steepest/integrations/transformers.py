@@ -11,10 +11,11 @@ from transformers import TrainerCallback
 
 from steepest.integrations.averages import Averages
 from steepest.integrations.building import arguments_of, build
-from steepest.optim import configured, registry
+from steepest.optim import registry
 from steepest.optim.optimizer import Optimizer
-from steepest.optim.options import Group
 from steepest.reading.table import Roles, listed
+from steepest.settings import parsing
+from steepest.settings.options import Group
 
 __all__ = ["attach"]
 
@@ -50,7 +51,7 @@ def attach(trainer: Any, name: str = "adamw", *, roles: Roles | None = None, **o
         raise ValueError("roles is of another model: give steepest.roles the trainer's own, trainer.model")
     earlier = next((each for each in trainer.callback_handler.callbacks if isinstance(each, _Attachment)), None)
     cls, args = registry.named(name), earlier.args if earlier and earlier.is_attached else trainer.args
-    options = {key: configured.parsed(value) for key, value in options.items()}
+    options = {key: parsing.parsed(value) for key, value in options.items()}
     adams = {"lr": args.learning_rate, "weight_decay": options.pop("weight_decay", args.weight_decay)}
     if arguments_of(cls).keys() & {"betas", "adamw_betas"}:
         adams |= {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}

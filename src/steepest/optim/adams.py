@@ -6,9 +6,9 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from steepest import rules
-from steepest.optim.configured import configurable
 from steepest.optim.optimizer import Optimizer, Params
-from steepest.optim.options import Options
+from steepest.settings.options import Options
+from steepest.settings.parsing import configurable
 
 Betas: TypeAlias = tuple[float | Tensor, float | Tensor]
 

@@ -8,12 +8,12 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.utils.hooks import RemovableHandle
 
-from steepest.engine.tracing import Settings
-from steepest.optim import options
+from steepest.compiler.tracing import Settings
 from steepest.optim.inputs import coupling_problem, named_params
 from steepest.optim.optimizer import Optimizer
-from steepest.optim.options import Group
 from steepest.optim.stepper import Stepper
+from steepest.settings import options
+from steepest.settings.options import Group
 
 
 def _check(optimizer: Optimizer, group: Group) -> None:

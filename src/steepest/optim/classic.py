@@ -7,11 +7,11 @@ from torch.nn.parameter import is_lazy
 from typing_extensions import Unpack
 
 from steepest import rules
-from steepest.optim.configured import configurable
 from steepest.optim.inputs import named_params
 from steepest.optim.optimizer import Optimizer, Params
-from steepest.optim.options import Options, pipeline_of
-from steepest.optim.state_maker import StateMaker
+from steepest.settings.options import Options, pipeline_of
+from steepest.settings.parsing import configurable
+from steepest.state.maker import StateMaker
 
 
 @configurable

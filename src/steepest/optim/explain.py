@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 
-from steepest.engine import routing
-from steepest.engine.operands import Operands
-from steepest.engine.pipeline import Pipeline
-from steepest.optim import options, shards
+from steepest.binding.operands import Operands
+from steepest.compiler.pipeline import Pipeline
+from steepest.distributed import shards
 from steepest.optim.inputs import named_params
-from steepest.optim.options import Group
 from steepest.optim.stepper import Stepper
 from steepest.reading.table import listed
 from steepest.rules.base import INT4
+from steepest.runtime import routing
+from steepest.settings import options
+from steepest.settings.options import Group
 
 
 def explain(title: str, stepper: Stepper, groups: Sequence[Group], states: Mapping[Any, Any]) -> str:
@@ -40,7 +41,7 @@ def explain(title: str, stepper: Stepper, groups: Sequence[Group], states: Mappi
             route = routing.route(Operands(name, part, grad, {}), stepper.backend)
         pipeline = options.pipeline_of(stepper.rule, groups[index])
         widened |= _widened(pipeline, groups[index]["state_dtype"] or part.dtype)
-        method = ", ".join(filter(None, (pipeline.rule._method(tuple(param.shape)), route.way and route.way.value)))
+        method = ", ".join(filter(None, (pipeline.rule._method(tuple(param.shape)), route.mode and route.mode.value)))
         served[route, part.device, part.dtype, part is not param, method].append((name, part))
 
     lines = [title]

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from steepest.engine import fields
-from steepest.engine.clipping import Clipping
-from steepest.engine.plan import Plan
-from steepest.engine.tracing import Settings
-from steepest.graph import Value
-from steepest.optim import configured, options
-from steepest.optim.options import Group
+from steepest.compiler import fields
+from steepest.compiler.clipping import Clipping
+from steepest.compiler.tracing import Settings
 from steepest.rules import Rule
+from steepest.runtime.plan import Plan
+from steepest.settings import options, parsing
+from steepest.settings.options import Group
+from steepest.trace.graph import Value
 
 _MUTABLE = object()  # remembered in place of a value that can change in place, so that it always counts as new
 
@@ -30,7 +30,7 @@ class _Span(NamedTuple):
     """Where a field's numbers lie among those of its group, and how they are nested."""
 
     start: int
-    structure: Hashable
+    kernel_key: Hashable
 
 
 class _Known:
@@ -45,7 +45,7 @@ class _Known:
             reads = self._reads(_ask_for_shapes)
             shape_fields = tuple((name, fields.plain(getattr(self._rule, name))) for name in sorted(reads))
         self._shape_fields = shape_fields
-        self.structure = settings.structure, shape_fields  # all that a row of the plan depends on
+        self.kernel_key = settings.kernel_key, shape_fields  # all that a row of the plan depends on
 
     def _reads(self, ask: Callable[[Rule], object]) -> set[str]:
         rule, reads = fields.recording(type(self._rule), fields.of(self._rule))
@@ -56,7 +56,7 @@ class _Known:
         """By the name of each field that is only an input of the kernel."""
         if self._spans is None:
             excluded = self._reads(lambda rule: rule.slots()) | {name for name, _ in self._shape_fields}
-            self._spans = _spans(fields.field_structures(self.settings.structure)[0], frozenset(excluded))
+            self._spans = _spans(fields.field_structures(self.settings.kernel_key)[0], frozenset(excluded))
         return self._spans
 
 
@@ -109,11 +109,13 @@ class GroupReader:
             group, field = position // len(self._keys), self._keys[position % len(self._keys)]
             known = self._known[group]
             settings, spans = known.settings, known.spans()
-            numbers: list[Value] = []
-            if field in spans and fields.split(values[position], numbers) == spans[field].structure:
-                if not (field == "lr" and type(rate := numbers[0]) is float and 0 <= rate <= known.checked_rate):
+            hyperparameters: list[Value] = []
+            if field in spans and fields.split(values[position], hyperparameters) == spans[field].kernel_key:
+                if not (
+                    field == "lr" and type(rate := hyperparameters[0]) is float and 0 <= rate <= known.checked_rate
+                ):
                     unchecked.append(group)
-                settings.set_numbers(spans[field].start, numbers)
+                settings.set_hyperparameters(spans[field].start, hyperparameters)
             elif not _is_mutable(values[position]) and values[position] == old[position]:
                 continue  # an equal copy, as a load makes
             elif field in options.OF_ALL_GROUPS:
@@ -125,13 +127,13 @@ class GroupReader:
             self._check([groups[group]])
             self._known[group] = self._build(groups[group], self._plan.clipping)
         for group in {*unchecked} - outdated if unchecked else ():
-            options.checked_rule(self._rule, groups[group] | configured.texts_in(groups[group], self._rule, {}))
+            options.checked_rule(self._rule, groups[group] | parsing.texts_in(groups[group], self._rule, {}))
             if type(rate := groups[group].get("lr")) is float:
                 self._known[group].checked_rate = max(rate, self._known[group].checked_rate)
         if outdated:
             self._configure()
         else:
-            self._plan.renew_numbers()
+            self._plan.renew_hyperparameters()
 
     def _rebuild_all(self, groups: Sequence[Group], loss_scaled: bool) -> None:
         self._check(groups)
@@ -141,11 +143,11 @@ class GroupReader:
 
     def _check(self, groups: Sequence[Group]) -> None:
         for group in groups:
-            group.update(configured.texts_in(group, self._rule, {}))
+            group.update(parsing.texts_in(group, self._rule, {}))
         options.check_groups(self._rule, groups)
 
     def _configure(self) -> None:
-        self._plan.configure([known.settings for known in self._known], [known.structure for known in self._known])
+        self._plan.configure([known.settings for known in self._known], [known.kernel_key for known in self._known])
 
     def _build(self, group: Group, clipping: Clipping) -> _Known:
         return _Known(Settings(options.pipeline_of(self._rule, group, clipping)))
@@ -164,9 +166,9 @@ def _spans(rule_structure: Any, excluded: frozenset[str]) -> dict[str, _Span]:
     """The rule comes first in a pipeline, so its numbers come first too."""
     spans, start = {}, 0
     named = zip(fields.names(rule_structure.cls), fields.field_structures(rule_structure), strict=True)
-    for name, structure in named:
-        if (length := fields.count_numbers(structure)) and name not in excluded and not fields.has_records(structure):
-            spans[name] = _Span(start, structure)
+    for name, kernel_key in named:
+        if (length := fields.count_numbers(kernel_key)) and name not in excluded and not fields.has_records(kernel_key):
+            spans[name] = _Span(start, kernel_key)
         start += length
     return spans
 

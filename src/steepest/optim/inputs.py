@@ -10,16 +10,18 @@ from typing import Any
 
 import torch
 
-from steepest.engine import layout, routing
-from steepest.engine.entries import EMA
-from steepest.engine.inputs import Inputs
-from steepest.engine.operands import Operands
-from steepest.engine.tracing import Settings
-from steepest.optim import fsdp, sharded_state, shards, shared_state
-from steepest.optim.options import Group
-from steepest.optim.ranks import Ranks
-from steepest.optim.state_maker import Completed, StateMaker
+from steepest.binding.inputs import Inputs
+from steepest.binding.operands import Operands
+from steepest.compiler.tracing import Settings
+from steepest.distributed import fsdp, sharded_state, shards
+from steepest.distributed.ranks import Ranks
+from steepest.formats.entries import EMA
 from steepest.rules import Rule
+from steepest.runtime import routing
+from steepest.settings.options import Group
+from steepest.state import shared_state
+from steepest.state.maker import Completed, StateMaker
+from steepest.tensors import layout
 
 _grad = attrgetter("grad")
 

@@ -9,15 +9,16 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from steepest import rules
-from steepest.engine.entries import TRAINING_WEIGHTS
+from steepest.averaging import swapping
+from steepest.distributed import shards
+from steepest.formats.entries import TRAINING_WEIGHTS
 from steepest.interrupts import on_interrupt
-from steepest.optim import shards, swapping
 from steepest.optim.adams import Betas
-from steepest.optim.configured import configurable
 from steepest.optim.optimizer import Optimizer, Params
-from steepest.optim.options import Group, Options
 from steepest.optim.stacks import warn_if_flattened
 from steepest.rules.terms import is_zero
+from steepest.settings.options import Group, Options
+from steepest.settings.parsing import configurable
 
 
 @configurable

@@ -10,13 +10,13 @@ from typing_extensions import Unpack
 from steepest import rules
 from steepest.optim import muon_groups
 from steepest.optim.adams import Betas
-from steepest.optim.configured import configurable, parsed
 from steepest.optim.optimizer import Optimizer, Params
-from steepest.optim.options import Group, Options
 from steepest.optim.stacks import warn_if_flattened
 from steepest.reading.table import Roles, roles
 from steepest.rules import checks
 from steepest.rules.newton_schulz import Coefficients
+from steepest.settings.options import Group, Options
+from steepest.settings.parsing import configurable, parsed
 
 
 @configurable

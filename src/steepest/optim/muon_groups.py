@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from steepest.optim.checkpoint.matching import unwrapped
-from steepest.optim.options import Group
+from steepest.checkpoint.matching import unwrapped
 from steepest.reading.table import Roles
+from steepest.settings.options import Group
 
 _EXCEPTIONS: dict[str, Group] = {
     "undecayed": {"weight_decay": 0.0},

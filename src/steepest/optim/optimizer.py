@@ -10,22 +10,26 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from steepest.backends import torch as torch_backend
-from steepest.engine import fields, norms, routing
-from steepest.engine.entries import EMA, TRAINING_WEIGHTS
-from steepest.graph import Value
+from steepest.averaging import averaged, swapping
+from steepest.averaging.resting import Resting
+from steepest.backends.torch import norms as torch_backend
+from steepest.checkpoint import convert, origin, regrouping
+from steepest.compiler import fields
+from steepest.distributed import fsdp, shards
+from steepest.distributed.ranks import Ranks, group_of_zero
+from steepest.distributed.replicas import check_has_work
+from steepest.formats.entries import EMA, TRAINING_WEIGHTS
 from steepest.interrupts import on_interrupt
-from steepest.optim import arguments, averaging, configured, explain, fsdp, options, rates, shards, swapping
-from steepest.optim.checkpoint import convert, origin, regrouping
+from steepest.optim import explain
 from steepest.optim.group_reader import MissingSetting
 from steepest.optim.inputs import named_params
-from steepest.optim.options import Group
-from steepest.optim.ranks import Ranks, group_of_zero
-from steepest.optim.replicas import check_has_work
 from steepest.optim.report import StepReport
-from steepest.optim.resting import Resting
 from steepest.optim.stepper import Stepper
 from steepest.rules import Rule
+from steepest.runtime import norms, routing
+from steepest.settings import arguments, learning_rates, options, parsing
+from steepest.settings.options import Group
+from steepest.trace.graph import Value
 
 Params: TypeAlias = (
     torch.nn.Module | Iterable[torch.Tensor] | Iterable[tuple[str, torch.Tensor]] | Iterable[dict[str, Any]]
@@ -153,8 +157,8 @@ class Optimizer(torch.optim.Optimizer):
             options.check_groups(self._stepper.rule, [self.defaults | group for group in groups])
             for group in groups:
                 group.update(self.defaults | group | origin.stamp(self._stepper.rule))
-                if rates.RELATIVE not in group:
-                    rates.remember(group)
+                if learning_rates.RELATIVE not in group:
+                    learning_rates.remember(group)
         return groups
 
     def add_param_group(self, param_group: Group) -> None:
@@ -181,12 +185,12 @@ class Optimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             raise
         param_group.update(origin.stamp(self._stepper.rule))
-        rates.remember(param_group)
+        learning_rates.remember(param_group)
         self._requested = self._requested | requested
 
     def _complete(self, group: Group) -> None:
         """Of a new group, before it gets the defaults."""
-        group.update(configured.texts_in(group, self._stepper.rule, self.defaults))
+        group.update(parsing.texts_in(group, self._stepper.rule, self.defaults))
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -254,7 +258,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def set_lr(self, lr: float) -> None:
         """Set the largest rate, and keep the ratios between groups. A scheduler overrides this."""
-        rates.set_largest(self._groups(), lr)
+        learning_rates.set_largest(self._groups(), lr)
 
     @torch.no_grad()
     def grad_norm(self) -> torch.Tensor:
@@ -295,9 +299,9 @@ class Optimizer(torch.optim.Optimizer):
                     return copy.deepcopy(model.state_dict())
             fsdp.reshard(states)
             self._find_training_weights()
-            return averaging.state_dict(model, states)
+            return averaged.state_dict(model, states)
 
-    def _averaged(self) -> averaging.States:
+    def _averaged(self) -> averaged.States:
         groups = [group for group in self._groups() if group["ema_decay"] is not None]
         if not groups:
             raise RuntimeError("there is no average of the weights: pass ema_decay to the optimizer")
@@ -333,7 +337,7 @@ class Optimizer(torch.optim.Optimizer):
     def _evaluated(self) -> dict[torch.Tensor, swapping.Shown]:
         """What each parameter holds inside `ema_weights()`."""
         return {
-            param: functools.partial(averaging.of, {} if group["ema_decay"] is None else self.state.get(param, {}))
+            param: functools.partial(averaged.of, {} if group["ema_decay"] is None else self.state.get(param, {}))
             for group in self._groups()
             for param in group["params"]
             if not torch.nn.parameter.is_lazy(param)

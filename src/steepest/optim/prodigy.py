@@ -7,9 +7,9 @@ from typing_extensions import Unpack
 
 from steepest import rules
 from steepest.optim.adams import Betas
-from steepest.optim.configured import configurable
 from steepest.optim.optimizer import Optimizer, Params
-from steepest.optim.options import Group, Options
+from steepest.settings.options import Group, Options
+from steepest.settings.parsing import configurable
 
 
 @configurable

@@ -5,7 +5,7 @@ from typing import Any
 
 from steepest.optim import adams, classic, modern, muon, prodigy
 from steepest.optim.optimizer import Optimizer, Params
-from steepest.optim.options import Options, nearest
+from steepest.settings.options import Options, nearest
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {
     name: cls

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from steepest.backends.torch import total_norm
-from steepest.engine.findings import Findings
-from steepest.optim.ranks import whole_norms
+from steepest.backends.torch.norms import total_norm
+from steepest.distributed.ranks import whole_norms
+from steepest.runtime.statistics import GradStatistics
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,11 @@ class StepReport:
         return norms
 
 
-def report_of(steps: Sequence[tuple[Findings, Sequence[Any]]]) -> StepReport:
+def report_of(steps: Sequence[tuple[GradStatistics, Sequence[Any]]]) -> StepReport:
     """From the findings of each part of a step, with its parameters. Only `step_in_backward` makes several."""
     if not steps:
         return StepReport(None, torch.tensor(False), torch.tensor(False))
-    first, *others = decisions = [findings.decision() for findings, _ in steps]
+    first, *others = decisions = [statistics.decision() for statistics, _ in steps]
     norm, clipped, skipped = first.grad_norm, first.clipped, first.skipped
     if others:
         clipped, skipped = (
@@ -61,9 +61,9 @@ def report_of(steps: Sequence[tuple[Findings, Sequence[Any]]]) -> StepReport:
     return report
 
 
-def _by_parameter(steps: Sequence[tuple[Findings, Sequence[Any]]]) -> dict[torch.Tensor, torch.Tensor]:
+def _by_parameter(steps: Sequence[tuple[GradStatistics, Sequence[Any]]]) -> dict[torch.Tensor, torch.Tensor]:
     found: dict[torch.Tensor, torch.Tensor] = {}
-    for findings, params in steps:
-        norms = findings.norms() if findings.clipping.by_tensor else whole_norms(params, findings.norms())
+    for statistics, params in steps:
+        norms = statistics.norms() if statistics.clipping.by_tensor else whole_norms(params, statistics.norms())
         found |= {params[index]: norm for index, norm in norms.items()}
     return found

@@ -5,7 +5,7 @@ from collections.abc import Container
 
 import torch
 
-from steepest.optim.options import Group
+from steepest.settings.options import Group
 
 
 def warn_if_flattened(title: str, group: Group, convolutions: Container[torch.Tensor] = frozenset()) -> None:

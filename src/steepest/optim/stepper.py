@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
-from steepest.engine.operands import Axis, Route
-from steepest.engine.plan import Plan
-from steepest.graph import Value
-from steepest.optim.checkpoint.template import Template
+from steepest.averaging.resting import Resting
+from steepest.averaging.swapping import Resumed
+from steepest.binding.operands import Axis, Route
+from steepest.checkpoint.template import Template
+from steepest.distributed.replicas import check_agreement
 from steepest.optim.group_reader import GroupReader
 from steepest.optim.inputs import GroupInputs, Members, StaleMembers
-from steepest.optim.options import Group
-from steepest.optim.replicas import check_agreement
 from steepest.optim.report import StepReport, report_of
-from steepest.optim.resting import Resting
-from steepest.optim.swapping import Resumed
 from steepest.rules import Rule
+from steepest.runtime.plan import Plan
+from steepest.settings.options import Group
+from steepest.trace.graph import Value
 
 _steppers: "weakref.WeakSet[Stepper]" = weakref.WeakSet()
 
@@ -121,7 +121,7 @@ class Stepper:
         with self.lock:
             parts = sorted(self._early, key=lambda each: each._alone[1] if each._alone else 0)
             parts += [] if self._is_begun else [self]
-            return report_of([(found, each._last_params) for each in parts if (found := each.plan.findings())])
+            return report_of([(found, each._last_params) for each in parts if (found := each.plan.statistics())])
 
 
 def _after_fork() -> None:

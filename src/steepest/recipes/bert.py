@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from steepest import schedules
 from steepest.groups import param_groups
 from steepest.optim.adams import AdamW
-from steepest.optim.configured import takes_text
+from steepest.settings.parsing import takes_text
 
 
 @takes_text

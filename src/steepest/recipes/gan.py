@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import relu, softplus
 
-from steepest.autocast import without_autocast
 from steepest.optim.adams import Adam
-from steepest.optim.configured import takes_text
 from steepest.recipes.penalties import gradient_penalty, r1_penalty
 from steepest.recipes.spectral import normalize_spectra
+from steepest.settings.parsing import takes_text
+from steepest.tensors.devices import without_autocast
 
 
 class _Loss(NamedTuple):

@@ -15,9 +15,9 @@ from torch.func import functional_call
 from torch.utils._pytree import tree_leaves, tree_map
 
 from steepest import functional
-from steepest.autocast import without_autocast
 from steepest.recipes.exact import exact_gradients
 from steepest.rules import Rule
+from steepest.tensors.devices import without_autocast
 
 Tensors: TypeAlias = dict[str, Tensor]
 Batch: TypeAlias = tuple[Any, Any]

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from steepest.autocast import without_autocast
 from steepest.optim.adams import Adam
-from steepest.optim.configured import takes_text
 from steepest.recipes.inner_loop import Batch, Copies, InnerLoop, one_task, random_state
 from steepest.rules import Rule
+from steepest.settings.parsing import takes_text
+from steepest.tensors.devices import without_autocast
 
 Method: TypeAlias = Literal["maml", "first_order", "reptile"]
 

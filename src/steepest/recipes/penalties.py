@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steepest.autocast import without_autocast
 from steepest.recipes.exact import exact_gradients
+from steepest.tensors.devices import without_autocast
 
 
 @torch.enable_grad()

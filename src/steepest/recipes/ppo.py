@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steepest.autocast import without_autocast
 from steepest.optim.adams import Adam
-from steepest.optim.configured import takes_text
+from steepest.settings.parsing import takes_text
+from steepest.tensors.devices import without_autocast
 
 _SETTINGS = ("clip_range", "entropy_coef", "value_coef", "normalize_advantages", "target_kl")
 

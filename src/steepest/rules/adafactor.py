@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from steepest import ops
-from steepest.graph import Value
 from steepest.rules import averages, checks
 from steepest.rules.base import Rule, Shape, Slot, Slots, Update, optional
 from steepest.rules.terms import capped, decayed
+from steepest.trace.graph import Value
 
 
 def _root_mean_square(x: Value) -> Value:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from steepest import ops
-from steepest.graph import Value
 from steepest.rules import averages, checks
 from steepest.rules.base import Rule, Slot, Slots, Update, optional
 from steepest.rules.terms import cautious, decayed, descent, mean_square
+from steepest.trace.graph import Value
 
 
 def adam_slots(betas: tuple[Value, Value]) -> dict[str, Slot]:

@@ -9,9 +9,9 @@ from typing import Literal
 
 import torch
 
-from steepest.graph import Value
 from steepest.rules import checks
 from steepest.rules.base import Slot
+from steepest.trace.graph import Value
 
 
 class Slot8(Slot):

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 import torch
 
-from steepest.graph import Value
+from steepest.trace.graph import Value
 
 Slots: TypeAlias = Mapping[str, Value]
 Update: TypeAlias = tuple[Value, Slots]

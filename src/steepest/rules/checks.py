@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from steepest.graph import Value
+from steepest.trace.graph import Value
 
 
 def require(test: Callable[[Value], bool], wanted: str, **values: Value) -> None:

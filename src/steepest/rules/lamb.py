@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from steepest import ops
-from steepest.graph import Value
 from steepest.rules import checks
 from steepest.rules.adam import Moments
 from steepest.rules.base import Rule, Slot, Slots, Update, optional
 from steepest.rules.sgd import check_momentum, momentum_slots, with_momentum
 from steepest.rules.terms import capped
+from steepest.trace.graph import Value
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from steepest import ops
-from steepest.graph import Value
 from steepest.rules import averages, checks
 from steepest.rules.base import Rule, Slot, Slots, Update, optional
 from steepest.rules.terms import cautious, decayed
+from steepest.trace.graph import Value
 
 
 @dataclass(frozen=True)

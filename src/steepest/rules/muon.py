@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from steepest import ops
-from steepest.graph import Value
 from steepest.rules import averages, checks, newton_schulz
 from steepest.rules.adam import adam_direction, adam_moments, adam_slots
 from steepest.rules.base import Rule, Shape, Slot, Slots, Update, optional
 from steepest.rules.terms import capped, decayed
+from steepest.trace.graph import Value
 
 _RATE_FOR_SHAPE: dict[str | None, Callable[[int, int], float]] = {
     None: lambda rows, columns: math.sqrt(max(1, rows / columns)),

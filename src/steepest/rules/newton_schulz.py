@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from steepest import ops
-from steepest.graph import Value
 from steepest.rules import checks
+from steepest.trace.graph import Value
 
 Triple: TypeAlias = Sequence[Value]
 """The a, b and c of a step that takes each singular value s to as + bs^3 + cs^5."""

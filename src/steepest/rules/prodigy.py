@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 
 from steepest import ops
-from steepest.graph import Value
 from steepest.rules import averages, checks
 from steepest.rules.base import Rule, Slot, Slots, Update
 from steepest.rules.terms import decayed, descent, is_zero, mean_square
+from steepest.trace.graph import Value
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from steepest import ops
-from steepest.graph import Value
 from steepest.rules import checks
 from steepest.rules.base import Rule, Slot, Slots, Update
+from steepest.trace.graph import Value
 
 
 @dataclass(frozen=True)

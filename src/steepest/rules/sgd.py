@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from steepest import ops
-from steepest.graph import Value
 from steepest.rules import averages, checks
 from steepest.rules.base import Rule, Slot, Slots, Update
 from steepest.rules.terms import descent, is_zero
+from steepest.trace.graph import Value
 
 
 def check_momentum(momentum: Value, dampening: Value, nesterov: bool) -> None:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 
 from steepest import ops
-from steepest.graph import Value, widest_float
 from steepest.rules import averages, checks
 from steepest.rules.adam import Moments
 from steepest.rules.base import Shape, Slot, Slots, Update, optional
 from steepest.rules.terms import capped, decayed, mean_square
+from steepest.trace.graph import Value, widest_float
 
 _SIDES = ("left", "right", "third", "fourth", "fifth")  # the slots' names, by dimension
 

@@ -3,7 +3,7 @@
 import torch
 
 from steepest import ops
-from steepest.graph import Value
+from steepest.trace.graph import Value
 
 
 def descent(param: Value, grad: Value, maximize: bool, weight_decay: Value, decoupled: bool = False) -> Value:

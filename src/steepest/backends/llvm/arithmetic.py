@@ -6,7 +6,7 @@ import torch
 
 from steepest.backends.llvm import elementary
 from steepest.backends.llvm.ir import F64, I32, Function, Type, Val, constant
-from steepest.graph import NIBBLES, Kind, Level, Node, ordered
+from steepest.trace.graph import NIBBLES, Kind, Level, Node, ordered
 
 STORAGE = {
     torch.float64: "double",

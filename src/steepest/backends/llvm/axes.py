@@ -14,9 +14,9 @@ from steepest.backends import table
 from steepest.backends.llvm import arithmetic, job
 from steepest.backends.llvm.arithmetic import STORAGE, combine
 from steepest.backends.llvm.ir import F64, I64, PTR, Function, Type, Val, constant
-from steepest.backends.llvm.job import Chunk, Row
-from steepest.backends.program import IDENTITY, Reduction
-from steepest.graph import Column, Level
+from steepest.backends.llvm.job import Chunk, Record
+from steepest.trace.graph import Buffer, Level
+from steepest.trace.passes import IDENTITY, Reduction
 
 LANES = 16
 CARRY_UNIT = 16
@@ -31,10 +31,10 @@ class _Axis(NamedTuple):
     values: Val
 
     @staticmethod
-    def of(row: Row, level: Level) -> "_Axis":
+    def of(record: Record, level: Level) -> "_Axis":
         if level is Level.TENSOR:
-            return _Axis(row.word(table.SIZE), constant(I64, 1), constant(I64, 1))
-        return _Axis(*map(row.word, table.words_of(row.program).axes[level]))
+            return _Axis(record.field(table.SIZE), constant(I64, 1), constant(I64, 1))
+        return _Axis(*map(record.field, table.fields_of(record.pass_).axes[level]))
 
 
 class _Line(NamedTuple):
@@ -74,16 +74,16 @@ def _each_line(f: Function, first: Val, count: Val, width: Val, height: Val) -> 
         f.store(f.binary("add", f.load(I64, outer), f.cast("zext", wraps, "i64")), outer)
 
 
-def spread(row: Row, column: Column, buffer: Val, first: Val, count: Val) -> None:
-    """Fill `buffer` with the value in `column` of each of `count` elements."""
-    f, axis, scalar, source = row.f, _Axis.of(row, column.level), STORAGE[column.dtype], row.address(column)
+def spread(record: Record, buffer: Buffer, staging: Val, first: Val, count: Val) -> None:
+    """Fill `staging` with the value in `buffer` of each of `count` elements."""
+    f, axis, scalar, source = record.f, _Axis.of(record, buffer.level), STORAGE[buffer.dtype], record.address(buffer)
     zero, one = constant(I64, 0), constant(I64, 1)
     with f.when(f.binary("icmp eq", axis.stride, 1)), _each_line(f, first, count, axis.length, one) as line:
-        value, target = f.load(Type(scalar), source, line.outer), f.at(buffer, scalar, line.offset)
+        value, target = f.load(Type(scalar), source, line.outer), f.at(staging, scalar, line.offset)
         each_vector(f, zero, line.length, lambda index, lanes: f.store(f.splat(value, lanes), target, index))
     with f.when(f.binary("icmp ne", axis.stride, 1)), _each_line(f, first, count, axis.stride, axis.length) as line:
         values = f.at(source, scalar, f.binary("add", f.binary("mul", line.outer, axis.stride), line.inner))
-        target = f.at(buffer, scalar, line.offset)
+        target = f.at(staging, scalar, line.offset)
         each_vector(f, zero, line.length, lambda i, lanes: f.store(f.load(Type(scalar, lanes), values, i), target, i))
 
 
@@ -94,16 +94,16 @@ class Sums:
     and `fold` adds those in order. So nothing depends on which thread took which chunk.
     """
 
-    def __init__(self, row: Row, reduction: Reduction) -> None:
-        f, reductions = row.f, row.program.reductions
-        self._f, self._row, self._kind = f, row, reduction.kind
-        self._axis, self._results = _Axis.of(row, reduction.result.level), row.address(reduction.result)
+    def __init__(self, record: Record, reduction: Reduction) -> None:
+        f, reductions = record.f, record.pass_.reductions
+        self._f, self._record, self._kind = f, record, reduction.kind
+        self._axis, self._results = _Axis.of(record, reduction.result.level), record.address(reduction.result)
         self._span = f.binary("mul", self._axis.length, self._axis.stride)  # the elements that have one `outer`
         width = constant(I64, 0)
         for each in reductions:
             if each is reduction:
-                self._first_carry = f.at(row.word(job.CARRY, PTR), "double", width)
-            width = f.binary("add", width, _Axis.of(row, each.result.level).stride)
+                self._first_carry = f.at(record.field(job.CARRY, PTR), "double", width)
+            width = f.binary("add", width, _Axis.of(record, each.result.level).stride)
         self._carry_width = f.binary("mul", f.divided_up(width, CARRY_UNIT), CARRY_UNIT)
 
     def _carry(self, chunk_index: Val) -> Val:
@@ -125,7 +125,7 @@ class Sums:
         """Where the chunk's share of a reduction to one number goes."""
         return self._f.select(self._f.binary("icmp eq", chunk.position, 0), self._results, self._carry(chunk.position))
 
-    def add(self, chunk: Chunk, buffer: Val, dtype: torch.dtype, first: Val, count: Val) -> None:
+    def add(self, chunk: Chunk, staging: Val, dtype: torch.dtype, first: Val, count: Val) -> None:
         """Take the operands of `count` elements from `first`, for a reduction along an axis."""
         f, axis, kind, zero = self._f, self._axis, self._kind, constant(I64, 0)
 
@@ -136,7 +136,7 @@ class Sums:
 
         def operand(line: _Line, index: Val, lanes: int) -> Val:
             return arithmetic.term(
-                f, kind, f.load(Type(STORAGE[dtype], lanes), buffer, f.binary("add", line.offset, index))
+                f, kind, f.load(Type(STORAGE[dtype], lanes), staging, f.binary("add", line.offset, index))
             )
 
         one = constant(I64, 1)
@@ -151,12 +151,12 @@ class Sums:
             each_vector(f, zero, line.length, lambda i, n: combine(f, kind, own, i, operand(line, i, n)))
 
     def fold(self) -> None:
-        f, row, zero = self._f, self._row, constant(I64, 0)
-        size = f.select(row.has_gradient(), row.word(table.SIZE), zero)
+        f, record, zero = self._f, self._record, constant(I64, 0)
+        size = f.select(record.has_gradient(), record.field(table.SIZE), zero)
         with f.when(f.binary("icmp eq", size, 0)):
             self._clear(self._results, zero, self._axis.values)
-        with f.loop(1, f.divided_up(size, row.chunk_length())) as index:
-            outer = f.binary("udiv", f.binary("mul", index, row.chunk_length()), self._span)
+        with f.loop(1, f.divided_up(size, record.chunk_length())) as index:
+            outer = f.binary("udiv", f.binary("mul", index, record.chunk_length()), self._span)
             results, carry = (
                 f.at(self._results, "double", f.binary("mul", outer, self._axis.stride)),
                 self._carry(index),

@@ -7,8 +7,8 @@ import torch
 
 from steepest.backends.llvm import arithmetic
 from steepest.backends.llvm.ir import F64, I32, VOID, Function, Type, Val, constant
-from steepest.backends.program import IDENTITY, Program
-from steepest.graph import BLOCK, Column, Kind, Level, Node, ordered
+from steepest.trace.graph import BLOCK, Buffer, Kind, Level, Node, ordered
+from steepest.trace.passes import IDENTITY, Pass
 
 CACHE_LINE = 64
 _PREFETCH_BYTES = 1536
@@ -37,30 +37,30 @@ class Body:
     """
 
     def __init__(
-        self, f: Function, program: Program, floats: Type, columns: Sequence[Column], cached: Sequence[Column]
+        self, f: Function, pass_: Pass, floats: Type, buffers: Sequence[Buffer], cached: Sequence[Buffer]
     ) -> None:
-        self.f, self.program, self.floats, self.cached = f, program, floats, cached
+        self.f, self.pass_, self.floats, self.cached = f, pass_, floats, cached
         self.coefficients, self.first, self.count, self.real, *pointers = f.args
-        self.reductions = program.reductions_to(Level.TENSOR)
-        self.pointers = dict(zip([*columns, *(each.result for each in self.reductions)], pointers, strict=True))
+        self.reductions = pass_.reductions_to(Level.TENSOR)
+        self.pointers = dict(zip([*buffers, *(each.result for each in self.reductions)], pointers, strict=True))
         self.totals = [f.variable(constant(floats.of("double"), IDENTITY[each.kind])) for each in self.reductions]
         self.scalars: dict[Node, Val] = {}  # of coefficients and blocks
         self.vectors: dict[Node, Val] = {}  # the same in every lane
         self.waiting: dict[Node, Val] = {}
         self.passes: dict[Node, int] = {}  # how many must end before a node is known
-        for node in program.body:
+        for node in pass_.body:
             earlier = [self.passes[arg] for arg in node.args] if node.level > Level.TENSOR else []
             self.passes[node] = max(earlier, default=0) + (node.op == "block_max")
 
     def emit(self) -> None:
         f = self.f
-        for node in self.program.body:
-            if node in self.program.coefficients:
-                value = f.load(F64, self.coefficients, self.program.coefficients[node])
+        for node in self.pass_.body:
+            if node in self.pass_.coefficients:
+                value = f.load(F64, self.coefficients, self.pass_.coefficients[node])
                 self._know(node, arithmetic.from_coefficient(f, node, value, self.floats.scalar))
             elif node.op == "constant":
                 self._know(node, arithmetic.operate(f, node, [], Type(self.floats.scalar)))
-        if self.program.has_blocks:
+        if self.pass_.has_blocks:
             with f.loop(0, self.count, BLOCK) as start:
                 for number in range(max(self.passes.values()) + 1):
                     self._block(number, f.binary("udiv", start, BLOCK))
@@ -88,9 +88,9 @@ class Body:
     def _know(self, node: Node, scalar: Val) -> None:
         self.scalars[node], self.vectors[node] = scalar, self.f.splat(scalar, self.floats.lanes)
 
-    def _stores(self, number: int, level: Level) -> dict[Column, Node]:
-        stores = self.program.stores.items()
-        return {column: node for column, node in stores if column.level is level and self.passes[node] == number}
+    def _stores(self, number: int, level: Level) -> dict[Buffer, Node]:
+        stores = self.pass_.stores.items()
+        return {buffer: node for buffer, node in stores if buffer.level is level and self.passes[node] == number}
 
     def _maxima(self, number: int) -> list[Node]:
         return [node for node, passes in self.passes.items() if node.op == "block_max" and passes == number + 1]
@@ -104,8 +104,8 @@ class Body:
                     self._know(node, arithmetic.load(f, node.detail.dtype, self.pointers[node.detail], block, floats))
                 else:
                     self._know(node, arithmetic.operate(f, node, [self.scalars[arg] for arg in node.args], floats))
-        for column, node in self._stores(number, Level.BLOCK).items():
-            arithmetic.store(f, column.dtype, self.pointers[column], block, self.scalars[node])
+        for buffer, node in self._stores(number, Level.BLOCK).items():
+            arithmetic.store(f, buffer.dtype, self.pointers[buffer], block, self.scalars[node])
 
     def _pass(self, number: int, start: Val) -> None:
         # Floats that are not negative are ordered like their bits, among which NaN is the largest.
@@ -147,10 +147,10 @@ class Body:
                 values[node] = f.select(self.scalars[node.args[0]], *(values[arg] for arg in node.args[1:]))
             else:
                 values[node] = arithmetic.operate(f, node, [values[arg] for arg in node.args], self.floats)
-        for column, node in self._stores(number, Level.ELEMENT).items():
-            unless = self.program.unless.get(column)
+        for buffer, node in self._stores(number, Level.ELEMENT).items():
+            unless = self.pass_.unless.get(buffer)
             with contextlib.nullcontext() if unless is None else f.when(f.binary("xor", self.scalars[unless], 1)):
-                arithmetic.store(f, column.dtype, self.pointers[column], index, values[node])
+                arithmetic.store(f, buffer.dtype, self.pointers[buffer], index, values[node])
         if self.reductions:  # such a program encodes nothing, so it has one pass
             self._reduce(values, index)
         known = {node for node in nodes if node.kind is not Kind.BOOL}  # a condition is cheaper to find again

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 
-from steepest import bits, ops
-from steepest.graph import Value
+from steepest import ops
+from steepest.trace import bits
+from steepest.trace.graph import Value
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _LN2_HIGH = 355 / 512  # short enough that its multiples are exact

@@ -11,20 +11,20 @@ from typing import NamedTuple
 from steepest.backends import table
 from steepest.backends.llvm.ir import I32, I64, PTR, Function, Module, Type, Val, constant
 from steepest.backends.llvm.target import Target
-from steepest.backends.program import Program
-from steepest.graph import Column
+from steepest.trace.graph import Buffer
+from steepest.trace.passes import Pass
 
 CHUNK = 1 << 16
 CHUNK_LENGTH, CARRY = -2, -1
 """The last words of a row whose program reduces: its own length of a chunk, and the address of its chunks' sums."""
 
 
-class Job(enum.IntEnum):
-    ROW_WORDS = 0
-    ROWS = enum.auto()
-    CHUNK_ROWS = enum.auto()  # each chunk's row
+class JobField(enum.IntEnum):
+    RECORD_LENGTH = 0
+    RECORDS = enum.auto()
+    CHUNK_RECORDS = enum.auto()  # each chunk's row
     GRADS = enum.auto()  # each row's gradient, or null to leave the row out
-    NUMBERS = enum.auto()
+    HYPERPARAMETERS = enum.auto()
     SHARED = enum.auto()
     NORMS = enum.auto()
     COEFFICIENTS = enum.auto()
@@ -40,36 +40,38 @@ def module_for(target: Target) -> Module:
     return Module(f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"')
 
 
-class Row(NamedTuple):
+class Record(NamedTuple):
     """Emits reads of one row of the table."""
 
     f: Function
-    program: Program
+    pass_: Pass
     number: Val
 
-    def word(self, word: int, type_: Type = I64) -> Val:
+    def field(self, index: int, type_: Type = I64) -> Val:
         """A negative one counts from the row's end."""
-        start = self.f.binary("mul", self.f.binary("add", self.number, word < 0), field(self.f, I64, Job.ROW_WORDS))
-        return self.f.load(type_, self.f.at(field(self.f, PTR, Job.ROWS), "i64", start), word)
+        start = self.f.binary(
+            "mul", self.f.binary("add", self.number, index < 0), field(self.f, I64, JobField.RECORD_LENGTH)
+        )
+        return self.f.load(type_, self.f.at(field(self.f, PTR, JobField.RECORDS), "i64", start), index)
 
-    def address(self, column: Column) -> Val:
-        if column == self.program.columns[0]:
-            return self.f.load(PTR, field(self.f, PTR, Job.GRADS), self.number)
-        return self.word(table.words_of(self.program).addresses[column], PTR)
+    def address(self, buffer: Buffer) -> Val:
+        if buffer == self.pass_.buffers[0]:
+            return self.f.load(PTR, field(self.f, PTR, JobField.GRADS), self.number)
+        return self.field(table.fields_of(self.pass_).addresses[buffer], PTR)
 
     def has_gradient(self) -> Val:
-        return self.f.binary("icmp ne", self.address(self.program.columns[0]), Val(PTR, "null"))
+        return self.f.binary("icmp ne", self.address(self.pass_.buffers[0]), Val(PTR, "null"))
 
     def coefficients(self) -> Val:
-        start = self.f.binary("mul", self.number, len(self.program.coefficients))
-        return self.f.at(field(self.f, PTR, Job.COEFFICIENTS), "double", start)
+        start = self.f.binary("mul", self.number, len(self.pass_.coefficients))
+        return self.f.at(field(self.f, PTR, JobField.COEFFICIENTS), "double", start)
 
     def chunk_length(self) -> Val:
-        return self.word(CHUNK_LENGTH) if self.program.reductions else constant(I64, CHUNK)
+        return self.field(CHUNK_LENGTH) if self.pass_.reductions else constant(I64, CHUNK)
 
 
 class Chunk(NamedTuple):
-    row: Row
+    record: Record
     number: Val  # among all
     position: Val  # in its row
     start: Val  # its first element
@@ -77,16 +79,16 @@ class Chunk(NamedTuple):
 
 
 @contextmanager
-def each_row(f: Function, program: Program) -> Iterator[Row]:
+def each_record(f: Function, pass_: Pass) -> Iterator[Record]:
     with f.loop(f.args[1], f.args[2]) as number:
-        yield Row(f, program, number)
+        yield Record(f, pass_, number)
 
 
 @contextmanager
-def each_chunk(f: Function, program: Program) -> Iterator[Chunk]:
+def each_chunk(f: Function, pass_: Pass) -> Iterator[Chunk]:
     with f.loop(f.args[1], f.args[2]) as number:
-        row = Row(f, program, f.cast("sext", f.load(I32, field(f, PTR, Job.CHUNK_ROWS), number), "i64"))
-        index, full = f.binary("sub", number, row.word(table.FIRST_CHUNK)), row.chunk_length()
+        record = Record(f, pass_, f.cast("sext", f.load(I32, field(f, PTR, JobField.CHUNK_RECORDS), number), "i64"))
+        index, full = f.binary("sub", number, record.field(table.FIRST_CHUNK)), record.chunk_length()
         start = f.binary("mul", index, full)
-        length = f.minimum(f.binary("sub", row.word(table.SIZE), start), full)
-        yield Chunk(row, number, index, start, f.select(row.has_gradient(), length, constant(I64, 0)))
+        length = f.minimum(f.binary("sub", record.field(table.SIZE), start), full)
+        yield Chunk(record, number, index, start, f.select(record.has_gradient(), length, constant(I64, 0)))

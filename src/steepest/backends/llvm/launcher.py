@@ -11,16 +11,16 @@ import torch
 
 from steepest.backends import table
 from steepest.backends.llvm import axes, emit, job, norm
-from steepest.backends.llvm.job import CHUNK, Job
+from steepest.backends.llvm.job import CHUNK, JobField
 from steepest.backends.llvm.phases import Phase, Phases
 from steepest.backends.llvm.target import MachineCode, host
-from steepest.backends.program import Program
 from steepest.backends.table import address_of
-from steepest.graph import Column, Level
+from steepest.trace.graph import Buffer, Level
+from steepest.trace.passes import Pass
 
 WORTH_SHARING = 1 << 15  # elements; waking the team takes as long as stepping fewer
-_IN_ORDER = operator.itemgetter(*Job)
-_ROWS_AT_A_TIME = 64
+_IN_ORDER = operator.itemgetter(*JobField)
+_RECORDS_AT_A_TIME = 64
 _LINES_IN_CHUNK = 32  # at least, so that a chunk's sums of columns are small beside it
 
 
@@ -31,8 +31,8 @@ class Kernels:
 
 
 @functools.cache
-def _step_kernels(program: Program) -> Kernels:
-    return Kernels(emit.step(program, host()), "prologue", "chunks", "fold")
+def _step_kernels(pass_: Pass) -> Kernels:
+    return Kernels(emit.step(pass_, host()), "prologue", "chunks", "fold")
 
 
 @functools.cache
@@ -42,100 +42,106 @@ def _norm_kernels(dtype: torch.dtype) -> Kernels:
 
 def _with_carries(launch: table.Launch, runs: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """The rows of a program that reduces, with their last two words; and the memory of their carries."""
-    program, rows = launch
-    words, levels = table.words_of(program).axes, [each.result.level for each in program.reductions]
+    pass_, records = launch
+    words, levels = table.fields_of(pass_).axes, [each.result.level for each in pass_.reductions]
     strides = np.array(
-        [np.ones(len(rows), int) if level is Level.TENSOR else rows[:, words[level].stride] for level in levels]
+        [np.ones(len(records), int) if level is Level.TENSOR else records[:, words[level].stride] for level in levels]
     )
     lengths = np.maximum(CHUNK, -(-_LINES_IN_CHUNK * strides.max(0) // emit.PIECE) * emit.PIECE)
     widths = -(-strides.sum(0) // axes.CARRY_UNIT) * axes.CARRY_UNIT
-    offsets, needed = table.packed(widths * (np.maximum(rows[:, table.SIZE] - 1, 0) // lengths), runs)
+    offsets, needed = table.packed(widths * (np.maximum(records[:, table.SIZE] - 1, 0) // lengths), runs)
     memory = np.empty(needed + axes.CARRY_UNIT)
     aligned = address_of(memory) + -address_of(memory) % (8 * axes.CARRY_UNIT)
-    return np.column_stack((rows, lengths, aligned + 8 * offsets)), memory
+    return np.column_stack((records, lengths, aligned + 8 * offsets)), memory
 
 
-class _Job:
+class _BoundPass:
     """One launch, with the memory that its job points to. `given` has the words that the launcher decides."""
 
-    def __init__(self, launch: table.Launch, runs: Sequence[int], given: dict[Job, int]) -> None:
-        self.program, rows = launch
-        if self.program.reductions:
-            rows, self._carries = _with_carries(launch, runs)
-        self.rows, self.chunk_rows = table.chunked(
-            rows, rows[:, job.CHUNK_LENGTH] if self.program.reductions else CHUNK
+    def __init__(self, launch: table.Launch, runs: Sequence[int], given: dict[JobField, int]) -> None:
+        self.pass_, records = launch
+        if self.pass_.reductions:
+            records, self._carries = _with_carries(launch, runs)
+        self.records, self.chunk_records = table.chunked(
+            records, records[:, job.CHUNK_LENGTH] if self.pass_.reductions else CHUNK
         )
-        self._coefficients = np.empty((len(rows), len(self.program.coefficients)))
-        self.sizes: list[int] = rows[:, table.SIZE].tolist()
+        self._coefficients = np.empty((len(records), len(self.pass_.coefficients)))
+        self.sizes: list[int] = records[:, table.SIZE].tolist()
         words = given | {
-            Job.PARTIALS: 0,
-            Job.ROW_WORDS: rows.shape[1],
-            Job.ROWS: address_of(self.rows),
-            Job.CHUNK_ROWS: address_of(self.chunk_rows),
-            Job.COEFFICIENTS: address_of(self._coefficients),
+            JobField.PARTIALS: 0,
+            JobField.RECORD_LENGTH: records.shape[1],
+            JobField.RECORDS: address_of(self.records),
+            JobField.CHUNK_RECORDS: address_of(self.chunk_records),
+            JobField.COEFFICIENTS: address_of(self._coefficients),
         }
         self.words = array.array("q", _IN_ORDER(words))
         self.address = self.words.buffer_info()[0]
 
     def is_worth_sharing(self) -> bool:
-        return len(self.chunk_rows) > 1 and sum(self.sizes) > WORTH_SHARING
+        return len(self.chunk_records) > 1 and sum(self.sizes) > WORTH_SHARING
 
     def over_chunks(self, kernel: int, start: int, stop: int, backwards: bool) -> Phase:
-        first = int(self.rows[start, table.FIRST_CHUNK])
-        chunks = (int(self.rows[stop, table.FIRST_CHUNK]) if stop < len(self.rows) else len(self.chunk_rows)) - first
+        first = int(self.records[start, table.FIRST_CHUNK])
+        chunks = (
+            int(self.records[stop, table.FIRST_CHUNK]) if stop < len(self.records) else len(self.chunk_records)
+        ) - first
         # Threads that took tiny tensors one by one would spend their time fighting over the counter.
-        claim = min(_ROWS_AT_A_TIME, chunks * (WORTH_SHARING // 2) // max(1, sum(self.sizes[start:stop])))
+        claim = min(_RECORDS_AT_A_TIME, chunks * (WORTH_SHARING // 2) // max(1, sum(self.sizes[start:stop])))
         return Phase(kernel, self.address, first, chunks, max(1, claim), backwards)
 
     def phases(self, start: int, stop: int, backwards: bool) -> list[Phase]:
         """For the rows from `start` to `stop`."""
-        prologue, chunks, fold = _step_kernels(self.program).addresses
-        over_rows = self.address, start, stop - start, _ROWS_AT_A_TIME
+        prologue, chunks, fold = _step_kernels(self.pass_).addresses
+        over_records = self.address, start, stop - start, _RECORDS_AT_A_TIME
         return [
-            *([Phase(prologue, *over_rows)] if self.program.coefficients else []),
+            *([Phase(prologue, *over_records)] if self.pass_.coefficients else []),
             self.over_chunks(chunks, start, stop, backwards),
-            *([Phase(fold, *over_rows)] if self.program.reductions else []),
+            *([Phase(fold, *over_records)] if self.pass_.reductions else []),
         ]
 
 
 class Launcher(table.Launcher):
     run_bytes = 4 << 20
 
-    def __init__(self, batches: Sequence[table.Batch], numbers: int, shared: torch.Tensor) -> None:
-        super().__init__(batches, numbers, shared)
+    def __init__(self, batches: Sequence[table.Batch], hyperparameters: int, shared: torch.Tensor) -> None:
+        super().__init__(batches, hyperparameters, shared)
         head, self._runs = address_of(self.head), [batch.runs for batch in batches]
         self._jobs = []
         for index, (batch, grads) in enumerate(zip(batches, self.starts, strict=False)):
-            given = {Job.NUMBERS: head, Job.GRADS: head + 8 * grads, Job.SHARED: shared.data_ptr()}
-            given[Job.NORMS] = self._norms_of(index)
-            self._jobs.append([_Job(launch, batch.runs, given) for launch in batch.launches])
+            given = {
+                JobField.HYPERPARAMETERS: head,
+                JobField.GRADS: head + 8 * grads,
+                JobField.SHARED: shared.data_ptr(),
+            }
+            given[JobField.NORMS] = self._norms_of(index)
+            self._jobs.append([_BoundPass(launch, batch.runs, given) for launch in batch.launches])
         self._steps: dict[tuple[int, int, int], Phases] = {}
 
     def measure(self) -> None:
         self._norm.run()
 
     def measured(self) -> tuple[torch.Tensor, np.ndarray]:
-        return torch.from_numpy(self._partials.copy()), self._chunks_in_rows
+        return torch.from_numpy(self._partials.copy()), self._chunks_in_records
 
     @functools.cached_property
-    def _chunks_in_rows(self) -> np.ndarray:
-        return np.concatenate([np.bincount(jobs[-1].chunk_rows) for jobs in self._jobs])
+    def _chunks_in_records(self) -> np.ndarray:
+        return np.concatenate([np.bincount(jobs[-1].chunk_records) for jobs in self._jobs])
 
     def run(self, batch: int, start: int, stop: int, ticket: object = None) -> None:
         if (phases := self._steps.get((batch, start, stop))) is None:
             phases = self._steps[batch, start, stop] = self._step(batch, start, stop)
         phases.run(ticket)
 
-    def readdress(self, batch: int, launch: int, addresses: Mapping[Column, Sequence[int]]) -> None:
+    def readdress(self, batch: int, launch: int, addresses: Mapping[Buffer, Sequence[int]]) -> None:
         own = self._jobs[batch][launch]
-        for column, new in addresses.items():
-            own.rows[:, table.words_of(own.program).addresses[column]] = new
+        for buffer, new in addresses.items():
+            own.records[:, table.fields_of(own.pass_).addresses[buffer]] = new
 
     def _step(self, batch: int, start: int, stop: int) -> Phases:
         jobs, phases = self._jobs[batch], []
         # Passes over the elements take turns in direction, so that each begins with what is still in the cache.
         turns = [*itertools.accumulate([each.sizes == jobs[-1].sizes for each in jobs])]
-        runs = list(itertools.pairwise([*self._runs[batch], len(jobs[-1].rows)]))
+        runs = list(itertools.pairwise([*self._runs[batch], len(jobs[-1].records)]))
         for run in reversed(runs) if start else runs:
             for index in range(start, stop):
                 phases += jobs[index].phases(*run, backwards=turns[index] % 2 == 0)
@@ -144,12 +150,12 @@ class Launcher(table.Launcher):
     @functools.cached_property
     def _norm(self) -> Phases:
         jobs, phases, chunks = [jobs[-1] for jobs in self._jobs], [], 0
-        self._partials = np.empty(sum([len(each.chunk_rows) for each in jobs]))
+        self._partials = np.empty(sum([len(each.chunk_records) for each in jobs]))
         for each in jobs:
-            squares, root = _norm_kernels(each.program.columns[0].dtype).addresses
-            each.words[Job.PARTIALS] = address_of(self._partials) + 8 * chunks
+            squares, root = _norm_kernels(each.pass_.buffers[0].dtype).addresses
+            each.words[JobField.PARTIALS] = address_of(self._partials) + 8 * chunks
             # Backwards: the last gradients to be read are still in the cache when the step starts with them.
-            phases.append(each.over_chunks(squares, 0, len(each.rows), backwards=True))
-            chunks += len(each.chunk_rows)
+            phases.append(each.over_chunks(squares, 0, len(each.records), backwards=True))
+            chunks += len(each.chunk_records)
         phases.append(Phase(root, jobs[0].address, 0, chunks, chunks))
         return Phases(phases, any(each.is_worth_sharing() for each in jobs))

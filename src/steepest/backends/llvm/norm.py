@@ -5,9 +5,9 @@ import torch
 from steepest.backends.llvm import arithmetic, body, job
 from steepest.backends.llvm.arithmetic import STORAGE
 from steepest.backends.llvm.ir import F64, I64, PTR, Function, Module, Type, Val, constant
-from steepest.backends.llvm.job import Job
+from steepest.backends.llvm.job import JobField
 from steepest.backends.llvm.target import Target
-from steepest.backends.program import reader
+from steepest.trace.passes import reader
 
 _STREAMS = 4  # one stream of reads cannot keep the memory busy
 
@@ -18,9 +18,9 @@ def add_square(f: Function, total: Val, value: Val) -> None:
 
 def kernels(dtype: torch.dtype, target: Target) -> str:
     """`chunks` sums each chunk's squares. `root` adds a range of such sums, and writes their root to `shared[0]`."""
-    module, vector, program = job.module_for(target), Type("double", 8), reader(dtype)
-    with module.function("chunks", PTR, I64, I64) as f, job.each_chunk(f, program) as chunk:
-        source = f.at(chunk.row.address(program.columns[0]), STORAGE[dtype], chunk.start)
+    module, vector, pass_ = job.module_for(target), Type("double", 8), reader(dtype)
+    with module.function("chunks", PTR, I64, I64) as f, job.each_chunk(f, pass_) as chunk:
+        source = f.at(chunk.record.address(pass_.buffers[0]), STORAGE[dtype], chunk.start)
         totals, rest = [f.variable(constant(vector, 0)) for _ in range(_STREAMS)], f.variable(constant(F64, 0))
         length = f.binary("and", f.binary("udiv", chunk.length, _STREAMS), -vector.lanes)
         streams = [f.at(source, STORAGE[dtype], f.binary("mul", length, part)) for part in range(_STREAMS)]
@@ -33,14 +33,14 @@ def kernels(dtype: torch.dtype, target: Target) -> str:
         total = f.load(F64, rest)
         for sums in totals:
             total = f.external(F64, f"llvm.vector.reduce.fadd.{vector.suffix}", total, f.load(vector, sums))
-        f.store(total, job.field(f, PTR, Job.PARTIALS), chunk.number)
+        f.store(total, job.field(f, PTR, JobField.PARTIALS), chunk.number)
     add_root(module)
     return str(module)
 
 
 def add_root(module: Module) -> None:
     with module.function("root", PTR, I64, I64) as f:
-        total, partials = f.variable(constant(F64, 0)), job.field(f, PTR, Job.PARTIALS)
+        total, partials = f.variable(constant(F64, 0)), job.field(f, PTR, JobField.PARTIALS)
         with f.loop(f.args[1], f.args[2]) as index:
             f.store(f.binary("fadd", f.load(F64, total), f.load(F64, partials, index)), total)
-        f.store(f.external(F64, "llvm.sqrt.f64", f.load(F64, total)), job.field(f, PTR, Job.SHARED))
+        f.store(f.external(F64, "llvm.sqrt.f64", f.load(F64, total)), job.field(f, PTR, JobField.SHARED))

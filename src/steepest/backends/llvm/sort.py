@@ -18,7 +18,7 @@ _COUNT, _DIMS, _DIM_STRIDE, _STRIDE, _PASSES, _DIGIT, _IS_OUTSIDE, _LENGTHS = ra
 def keys_and_order(
     indices: torch.Tensor, lengths: Sequence[int], memory: list[torch.Tensor] | None = None
 ) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """As `Lookups` has them. None if an index is outside `lengths`.
+    """As `SparseRows` has them. None if an index is outside `lengths`.
 
     Args:
         memory: Is kept for the next call with as many lookups. Making it takes longer than stepping a few rows.

@@ -3,32 +3,34 @@
 from steepest.backends import table
 from steepest.backends.llvm import arithmetic
 from steepest.backends.llvm.ir import I64, Function, Type, Val, constant
-from steepest.backends.llvm.job import Row
-from steepest.graph import Column
+from steepest.backends.llvm.job import Record
+from steepest.trace.graph import Buffer
 
 _TILE = 8
 
 
-def offset(row: Row, index: Val) -> Val:
+def offset(record: Record, index: Val) -> Val:
     """In a strided column, of the element at that place in row-major order."""
-    f, total = row.f, constant(I64, 0)
-    for length, stride in table.words_of(row.program).dims:
-        total = f.binary("add", total, f.binary("mul", f.binary("urem", index, row.word(length)), row.word(stride)))
-        index = f.binary("udiv", index, row.word(length))
+    f, total = record.f, constant(I64, 0)
+    for length, stride in table.fields_of(record.pass_).dims:
+        total = f.binary(
+            "add", total, f.binary("mul", f.binary("urem", index, record.field(length)), record.field(stride))
+        )
+        index = f.binary("udiv", index, record.field(length))
     return total
 
 
 class Copy:
-    """Fills `buffer` with elements of a strided column, or writes them `back`.
+    """Fills `staging` with elements of a strided column, or writes them `back`.
 
     It takes the last two dimensions as a matrix whose columns lie in a run each, as in a transposed weight and in a
     filter in `channels_last`. Any other layout is copied by single elements.
     """
 
-    def __init__(self, row: Row, column: Column, buffer: Val, back: bool = False) -> None:
-        self._f, self._row, self._buffer, self._back = row.f, row, buffer, back
-        self._tensor, self._dtype = row.address(column), column.dtype
-        dims = ([*map(row.word, dim)] for dim in table.words_of(row.program).dims[:2])
+    def __init__(self, record: Record, buffer: Buffer, staging: Val, back: bool = False) -> None:
+        self._f, self._record, self._staging, self._back = record.f, record, staging, back
+        self._tensor, self._dtype = record.address(buffer), buffer.dtype
+        dims = ([*map(record.field, dim)] for dim in table.fields_of(record.pass_).dims[:2])
         (self._width, self._across), (self._height, self._down) = dims
 
     def emit(self, first: Val, count: Val) -> None:
@@ -44,21 +46,21 @@ class Copy:
             is_tiled = f.binary("and", f.binary("icmp eq", self._down, 1), f.binary("icmp sge", lines, _TILE))
             lines = f.maximum(lines, constant(I64, 1))
             columns = f.minimum(in_matrix, f.binary("sub", width, column))
-            corner = arithmetic.at(f, self._dtype, self._tensor, offset(self._row, element))
-            buffer = arithmetic.at(f, self._dtype, self._buffer, start)
+            corner = arithmetic.at(f, self._dtype, self._tensor, offset(self._record, element))
+            staging = arithmetic.at(f, self._dtype, self._staging, start)
             tiled = f.select(is_tiled, f.binary("and", columns, -_TILE), constant(I64, 0))
-            self._rectangle(corner, buffer, lines, (constant(I64, 0), tiled), _TILE)
-            self._rectangle(corner, buffer, lines, (tiled, columns), 1)
+            self._rectangle(corner, staging, lines, (constant(I64, 0), tiled), _TILE)
+            self._rectangle(corner, staging, lines, (tiled, columns), 1)
             f.store(f.binary("add", start, f.binary("mul", lines, columns)), done)
 
-    def _rectangle(self, corner: Val, buffer: Val, lines: Val, columns: tuple[Val, Val], side: int) -> None:
+    def _rectangle(self, corner: Val, staging: Val, lines: Val, columns: tuple[Val, Val], side: int) -> None:
         """By squares of that side. The last of a column overlaps its neighbour."""
         f, raw = self._f, Type(f"i{8 * self._dtype.itemsize}", side)
         with f.loop(*columns, side) as column, f.loop(0, lines, side) as line:
             line = f.minimum(line, f.binary("sub", lines, side)) if side > 1 else line
             there = f.binary("add", f.binary("mul", column, self._across), f.binary("mul", line, self._down))
             here = f.binary("add", f.binary("mul", line, self._width), column)
-            ends = [(f.at(corner, raw.scalar, there), self._across), (f.at(buffer, raw.scalar, here), self._width)]
+            ends = [(f.at(corner, raw.scalar, there), self._across), (f.at(staging, raw.scalar, here), self._width)]
             (source, source_stride), (target, target_stride) = ends[::-1] if self._back else ends
             vectors = [f.load(raw, source, f.binary("mul", source_stride, i)) for i in range(side)]
             for index, vector in enumerate(_transposed(f, vectors)):

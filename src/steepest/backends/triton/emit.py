@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from steepest.backends import table
-from steepest.backends.program import Program, up_to_coefficients
 from steepest.backends.triton import source, sums
-from steepest.backends.triton.source import FORMS, STORAGE, indented, kernel, loaded, pointers, stored, word
-from steepest.graph import BLOCK, NIBBLES, Column, Kind, Level, Node
+from steepest.backends.triton.source import FORMS, STORAGE, field, indented, kernel, loaded, pointers, stored
+from steepest.trace.graph import BLOCK, NIBBLES, Buffer, Kind, Level, Node
+from steepest.trace.passes import Pass, up_to_coefficients
 
 CHUNK = 2048
-PROLOGUE_ROWS = 128
+PROLOGUE_RECORDS = 128
 _MASKED_COMPACT = 512  # elements at a time: each has an address of its own there, and the registers are few
 
 
@@ -41,128 +41,129 @@ def _in_chunk(prefix: str, size: int, first: str, is_masked: bool, has_blocks: b
     ), lines
 
 
-def prologue(program: Program, sampled: int = 0) -> str:
+def prologue(pass_: Pass, sampled: int = 0) -> str:
     """Every float has a lane for each row: the interpreter cannot broadcast a comparison of two single ones.
 
     `sampled` is the column that samples are taken of.
     """
-    words = table.words_of(program)
+    fields = table.fields_of(pass_)
 
     def given(node: Node) -> str | None:
-        if node.op == "number":
-            return f"tl.load(numbers_ + {word(table.NUMBERS)} + {node.detail})"
+        if node.op == "hyperparameter":
+            return f"tl.load(hyperparameters_ + {field(table.HYPERPARAMETERS)} + {node.detail})"
         if node.op == "seed":
-            return f"{word(table.SEED)}.to(tl.uint32)"
+            return f"{field(table.SEED)}.to(tl.uint32)"
         if node.op == "size":
-            return f"{word(words.sizes[node.detail])}.to(tl.float64)"
+            return f"{field(fields.sizes[node.detail])}.to(tl.float64)"
         if node.op == "norm":
-            return "tl.load(norms_ + row)"
+            return "tl.load(norms_ + record)"
         if node.op == "shared":
-            return f"tl.load(shared_ + {node.detail} + 0 * row)"
+            return f"tl.load(shared_ + {node.detail} + 0 * record)"
         if node.op == "constant" and node.kind is Kind.FLOAT:
-            return f"tl.full([{PROLOGUE_ROWS}], float('{node.detail!r}'), tl.float64)"
+            return f"tl.full([{PROLOGUE_RECORDS}], float('{node.detail!r}'), tl.float64)"
         if node.op == "load":
-            raw, dtype = f"tl.load({source.pointer_to(program, node.detail)}, mask=active, other=0)", node.detail.dtype
+            raw, dtype = f"tl.load({source.pointer_to(pass_, node.detail)}, mask=active, other=0)", node.detail.dtype
             return loaded(dtype, raw, "tl.float64") if dtype.is_floating_point else f"{raw}.to(tl.float64)"
         if node.op == "sample":
-            column, size = program.columns[sampled], word(table.SIZE)
+            buffer, size = pass_.buffers[sampled], field(table.SIZE)
             index = "{} * {} // {}".format(size, *node.detail)
-            offset = source.strided_offset(program, index) if program.dims else index
-            element = f"{source.pointer_to(program, column)} + {offset}"
-            return loaded(column.dtype, f"tl.load({element}, mask=active & ({size} > 0), other=0)", "tl.float64")
+            offset = source.strided_offset(pass_, index) if pass_.dims else index
+            element = f"{source.pointer_to(pass_, buffer)} + {offset}"
+            return loaded(buffer.dtype, f"tl.load({element}, mask=active & ({size} > 0), other=0)", "tl.float64")
         return None
 
-    names = {node: f"v{index}" for index, node in enumerate(program.prologue)}
+    names = {node: f"v{index}" for index, node in enumerate(pass_.prologue)}
     lines = [
-        *pointers(rows="int64", grads="int64", numbers="float64", shared="float64"),
+        *pointers(records="int64", grads="int64", hyperparameters="float64", shared="float64"),
         *pointers(norms="float64", coefficients="float64"),
         # Spare lanes repeat the last row, and store the same values.
-        f"row = tl.minimum(tl.program_id(0) * {PROLOGUE_ROWS} + tl.arange(0, {PROLOGUE_ROWS}), count - 1).to(tl.int64)",
-        f"words = rows_ + row * {words.count}",
-        "active = tl.load(grads_ + row) != 0",
-        *source.operations(program.prologue, names, "tl.float64", given),
+        f"lane = tl.program_id(0) * {PROLOGUE_RECORDS} + tl.arange(0, {PROLOGUE_RECORDS})",
+        "record = tl.minimum(lane, count - 1).to(tl.int64)",
+        f"fields = records_ + record * {fields.count}",
+        "active = tl.load(grads_ + record) != 0",
+        *source.operations(pass_.prologue, names, "tl.float64", given),
         *(
-            f"tl.store(coefficients_ + row * {len(program.coefficients)} + {index}, {names[node]}.to(tl.float64))"
-            for node, index in program.coefficients.items()
+            f"tl.store(coefficients_ + record * {len(pass_.coefficients)} + {index}, {names[node]}.to(tl.float64))"
+            for node, index in pass_.coefficients.items()
         ),
     ]
-    return kernel("steepest_prologue", "rows, count, numbers, grads, shared, norms, coefficients", lines)
+    return kernel("steepest_prologue", "records, count, hyperparameters, grads, shared, norms, coefficients", lines)
 
 
-def body(program: Program) -> str:
+def body(pass_: Pass) -> str:
     """One chunk. A full one with aligned addresses takes a path without masks, whose loads are 128 bits wide."""
-    streams = {column: f"a{index}" for index, column in enumerate(program.streams)}
+    streams = {buffer: f"a{index}" for index, buffer in enumerate(pass_.streams)}
 
-    def first_address(column: Column) -> str:
+    def first_address(buffer: Buffer) -> str:
         offsets = {
-            Level.ELEMENT: "start // 2" if column.dtype == NIBBLES else "start",
+            Level.ELEMENT: "start // 2" if buffer.dtype == NIBBLES else "start",
             Level.BLOCK: f"start // {BLOCK}",
         }
-        offset = 0 if column in program.strided else offsets.get(column.level, 0)
-        return f"{streams[column]} = {source.address(program, column)} + {offset} * {column.dtype.itemsize}"
+        offset = 0 if buffer in pass_.strided else offsets.get(buffer.level, 0)
+        return f"{streams[buffer]} = {source.address(pass_, buffer)} + {offset} * {buffer.dtype.itemsize}"
 
     def through(prefix: str, size: int, first: str, is_masked: bool) -> list[str]:
-        tile, lines = _in_chunk(prefix, size, first, is_masked, program.has_blocks)
-        return [*lines, *path(program, streams, tile)]
+        tile, lines = _in_chunk(prefix, size, first, is_masked, pass_.has_blocks)
+        return [*lines, *path(pass_, streams, tile)]
 
-    addresses = " | ".join(name for column, name in streams.items() if column.level is Level.ELEMENT) or "start"
-    work = scalar_stores(program, "start == 0")
-    for index, copy in enumerate(program.copies.items()):
-        work += _copy(program, f"copy{index}", *copy)
+    addresses = " | ".join(name for buffer, name in streams.items() if buffer.level is Level.ELEMENT) or "start"
+    work = scalar_stores(pass_, "start == 0")
+    for index, copy in enumerate(pass_.copies.items()):
+        work += _copy(pass_, f"copy{index}", *copy)
     masked = through("m", CHUNK, "0", is_masked=True)
-    if program.is_compact:
+    if pass_.is_compact:
         loop = [*through("m", _MASKED_COMPACT, "part", is_masked=True), f"part += {_MASKED_COMPACT}"]
         masked = ["part = 0", "while part < count:", indented(loop)]
-    if program.streams or program.reductions:
+    if pass_.streams or pass_.reductions:
         work += [f"if (count == {CHUNK}) & ((({addresses}) & 15) == 0):", indented(through("f", CHUNK, "0", False))]
         work += ["else:", indented(masked)]
     lines = [
-        *source.find_chunk(table.words_of(program).count, CHUNK),
+        *source.find_chunk(table.fields_of(pass_).count, CHUNK),
         *pointers(coefficients="float64", partials="float64"),
         *map(first_address, streams),
-        f"if {is_taken(program)}:",
+        f"if {is_taken(pass_)}:",
         indented(work),
     ]
     name = "steepest_step"
-    if program.is_compact:
-        name = source.FOUR_BITS if any(column.dtype == NIBBLES for column in streams) else source.COMPACT
-    return kernel(name, "rows, chunk_rows, grads, coefficients, partials", lines)
+    if pass_.is_compact:
+        name = source.FOUR_BITS if any(buffer.dtype == NIBBLES for buffer in streams) else source.COMPACT
+    return kernel(name, "records, chunk_records, grads, coefficients, partials", lines)
 
 
-def is_taken(program: Program) -> str:
-    return "active" if program.skip is None else f"active & ({source.coefficient(program, program.skip)} == 0)"
+def is_taken(pass_: Pass) -> str:
+    return "active" if pass_.skip is None else f"active & ({source.coefficient(pass_, pass_.skip)} == 0)"
 
 
-def scalar_stores(program: Program, is_first: str) -> list[str]:
+def scalar_stores(pass_: Pass, is_first: str) -> list[str]:
     lines = [
-        f"tl.store({source.pointer_to(program, column)}, {stored(column.dtype, source.coefficient(program, node))})"
-        for column, node in program.scalar_stores.items()
+        f"tl.store({source.pointer_to(pass_, buffer)}, {stored(buffer.dtype, source.coefficient(pass_, node))})"
+        for buffer, node in pass_.scalar_stores.items()
     ]
     return [f"if {is_first}:", indented(lines)] if lines else []
 
 
-def path(program: Program, streams: dict[Column, str], tile: Tile) -> list[str]:
+def path(pass_: Pass, streams: dict[Buffer, str], tile: Tile) -> list[str]:
     """The stores, and the chunk's share of each reduction to one number."""
-    floats, prefix, reductions = STORAGE[program.dtype], tile.prefix, program.reductions_to(Level.TENSOR)
-    stores = {column: program.stores[column] for column in streams if column in program.stores}
+    floats, prefix, reductions = STORAGE[pass_.dtype], tile.prefix, pass_.reductions_to(Level.TENSOR)
+    stores = {buffer: pass_.stores[buffer] for buffer in streams if buffer in pass_.stores}
     nodes = up_to_coefficients([*stores.values(), *(each.operand for each in reductions)])
     names = {node: f"{prefix}{index}" for index, node in enumerate(nodes)}
 
-    def access(column: Column, *value: str) -> str:
-        offset, mask = (tile.blocks, tile.block_mask) if column.level is Level.BLOCK else (tile.elements, tile.mask)
-        if column in program.spread:
-            offset = f"({source.reduced_offset(program, column.level, f'start + {tile.elements}')})"
-        elif column in program.strided:
-            offset = source.strided_offset(program, f"start + {tile.elements}")
-        elif column.dtype == NIBBLES:
+    def access(buffer: Buffer, *value: str) -> str:
+        offset, mask = (tile.blocks, tile.block_mask) if buffer.level is Level.BLOCK else (tile.elements, tile.mask)
+        if buffer in pass_.spread:
+            offset = f"({source.reduced_offset(pass_, buffer.level, f'start + {tile.elements}')})"
+        elif buffer in pass_.strided:
+            offset = source.strided_offset(pass_, f"start + {tile.elements}")
+        elif buffer.dtype == NIBBLES:
             offset = f"({tile.blocks} * {BLOCK // 2} + tl.arange(0, {BLOCK // 2})[None, :])"
             mask = mask and f"2 * {offset} < count"
-        return ", ".join([f"{prefix}{streams[column]} + {offset}", *value, *([f"mask={mask}"] if mask else [])])
+        return ", ".join([f"{prefix}{streams[buffer]} + {offset}", *value, *([f"mask={mask}"] if mask else [])])
 
     def given(node: Node) -> str | None:
-        if node in program.coefficients:
-            return source.in_body(program, node)
-        if node.op == "load" and node.detail == program.columns[0] and tile.grad:
+        if node in pass_.coefficients:
+            return source.in_body(pass_, node)
+        if node.op == "load" and node.detail == pass_.buffers[0] and tile.grad:
             return tile.grad
         if node.op == "load" and node.detail.dtype == NIBBLES:
             pairs = loaded(NIBBLES, f"tl.load({access(node.detail)})", floats)
@@ -178,24 +179,24 @@ def path(program: Program, streams: dict[Column, str], tile: Tile) -> list[str]:
         return None
 
     lines = []
-    for column, name in streams.items() if nodes else ():
-        pointer = source.pointer(name, STORAGE[column.dtype])
-        aligned = not tile.mask and column.level is Level.ELEMENT
+    for buffer, name in streams.items() if nodes else ():
+        pointer = source.pointer(name, STORAGE[buffer.dtype])
+        aligned = not tile.mask and buffer.level is Level.ELEMENT
         lines.append(f"{prefix}{name} = " + (f"tl.multiple_of({pointer}, 16)" if aligned else pointer))
     nodes.sort(key=lambda node: node.op != "load")  # so that none waits behind a barrier for an earlier one's result
-    lines += source.operations(nodes, names, floats, given, program.rough)
-    if any(column.level is Level.BLOCK for column in stores):
+    lines += source.operations(nodes, names, floats, given, pass_.rough)
+    if any(buffer.level is Level.BLOCK for buffer in stores):
         lines.append("tl.debug_barrier()")  # a block's threads all read its old value before one replaces it
-    for column, node in stores.items():
-        value, unless = names[node], program.unless.get(column)
-        if column.dtype == NIBBLES:
+    for buffer, node in stores.items():
+        value, unless = names[node], pass_.unless.get(buffer)
+        if buffer.dtype == NIBBLES:
             codes = f"tl.where({tile.mask}, {value} & 15, 0)" if tile.mask else f"{value} & 15"
             lines.append(
                 f"{value}_low, {value}_high = tl.split(tl.reshape({codes}, {tile.size // BLOCK}, {BLOCK // 2}, 2))"
             )
             value = f"({value}_low | {value}_high << 4)"
-        store = f"tl.store({access(column, stored(column.dtype, value, node.kind))})"
-        lines += [store] if unless is None else [f"if {source.coefficient(program, unless)} == 0:", indented([store])]
+        store = f"tl.store({access(buffer, stored(buffer.dtype, value, node.kind))})"
+        lines += [store] if unless is None else [f"if {source.coefficient(pass_, unless)} == 0:", indented([store])]
     for index, (_, kind, operand) in enumerate(reductions):
         lines.append(f"{prefix}term{index} = {sums.term(kind, names[operand], f'{tile.elements} < count')}")
         lines.append(
@@ -204,13 +205,13 @@ def path(program: Program, streams: dict[Column, str], tile: Tile) -> list[str]:
     return lines
 
 
-def _copy(program: Program, name: str, target: Column, origin: Column) -> list[str]:
+def _copy(pass_: Pass, name: str, target: Buffer, origin: Buffer) -> list[str]:
     """A row's chunks take its pieces in turn."""
-    values, offsets = word(table.words_of(program).copied[target]), f"{name} + tl.arange(0, {CHUNK})"
+    values, offsets = field(table.fields_of(pass_).copied[target]), f"{name} + tl.arange(0, {CHUNK})"
     mask = f"mask={offsets} < {values}"
     loop = [
-        f"{name}_values = tl.load({source.pointer_to(program, origin)} + {offsets}, {mask})",
-        f"tl.store({source.pointer_to(program, target)} + {offsets}, {stored(target.dtype, f'{name}_values')}, {mask})",
-        f"{name} += tl.maximum(({word(table.SIZE)} + {CHUNK - 1}) // {CHUNK}, 1) * {CHUNK}",
+        f"{name}_values = tl.load({source.pointer_to(pass_, origin)} + {offsets}, {mask})",
+        f"tl.store({source.pointer_to(pass_, target)} + {offsets}, {stored(target.dtype, f'{name}_values')}, {mask})",
+        f"{name} += tl.maximum(({field(table.SIZE)} + {CHUNK - 1}) // {CHUNK}, 1) * {CHUNK}",
     ]
     return [f"{name} = start", f"while {name} < {values}:", indented(loop)]

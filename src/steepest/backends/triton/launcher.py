@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from steepest.backends import table
-from steepest.backends.program import Program
 from steepest.backends.triton import emit, fill, norm, runtime, sums
-from steepest.graph import Column, Level
+from steepest.trace.graph import Buffer, Level
+from steepest.trace.passes import Pass
 
 _captured: list[object] = []  # a CUDA graph holds only addresses, and there is no telling when it is last replayed
 _prologue, _body, _squares = functools.cache(emit.prologue), functools.cache(emit.body), functools.cache(norm.squares)
@@ -22,7 +22,7 @@ def _is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """A launch. The addresses of parts of the head go between its arguments."""
 
     launch: runtime.Launch
@@ -34,14 +34,14 @@ class Call(NamedTuple):
 class Launcher(table.Launcher):
     _sampled = 0
 
-    def __init__(self, batches: Sequence[table.Batch], numbers: int, shared: torch.Tensor) -> None:
+    def __init__(self, batches: Sequence[table.Batch], hyperparameters: int, shared: torch.Tensor) -> None:
         if runtime.interpreting() and not shared.is_cpu:
             raise RuntimeError("TRITON_INTERPRET is set, and the interpreter cannot read a GPU's memory by address")
-        super().__init__(batches, numbers, shared)
+        super().__init__(batches, hyperparameters, shared)
         self._device, self._batches = shared.device, batches
-        self._steps: dict[tuple[int, int], list[Call]] = {}  # by batch and launch
+        self._steps: dict[tuple[int, int], list[KernelCall]] = {}  # by batch and launch
         self._tables: dict[tuple[int, int], list[tuple[np.ndarray, torch.Tensor]]] = defaultdict(list)
-        self._buffers = [shared, self.norms]
+        self._memory = [shared, self.norms]
         self._on_device: list[tuple[int, torch.Tensor]] = []
         self._sent = shared  # the device's copy of the head, once there is one
         self._sent_bytes = b""
@@ -52,23 +52,23 @@ class Launcher(table.Launcher):
         """Ahead of any capture."""
         self._fill = runtime.launch_of(fill.SOURCE, 1, self._device)
 
-    def set_numbers(self, numbers: Sequence[float | torch.Tensor]) -> None:
+    def set_hyperparameters(self, hyperparameters: Sequence[float | torch.Tensor]) -> None:
         """A number on a GPU is copied there, before each launch, so that a replayed graph follows it."""
         self._on_device = [
             (index, number.detach().reshape(()))
-            for index, number in enumerate(numbers)
+            for index, number in enumerate(hyperparameters)
             if isinstance(number, torch.Tensor) and not number.is_cpu
         ]
-        on_host = list(numbers)
+        on_host = list(hyperparameters)
         for index, _ in self._on_device:
             on_host[index] = 0.0
-        super().set_numbers(on_host)
+        super().set_hyperparameters(on_host)
 
     def measure(self) -> None:
         self._on_its_device(lambda: self._launch(self._norm_calls))
 
     def measured(self) -> tuple[torch.Tensor, np.ndarray]:
-        return self._partials.clone(), self._chunks_in_rows
+        return self._partials.clone(), self._chunks_in_records
 
     def run(self, batch: int, start: int, stop: int, ticket: object = None) -> None:
         def launch() -> None:
@@ -76,15 +76,15 @@ class Launcher(table.Launcher):
 
         self._on_its_device(launch)
 
-    def readdress(self, batch: int, launch: int, addresses: Mapping[Column, Sequence[int]]) -> None:
-        words = table.words_of(self._batches[batch].launches[launch].program).addresses
+    def readdress(self, batch: int, launch: int, addresses: Mapping[Buffer, Sequence[int]]) -> None:
+        fields = table.fields_of(self._batches[batch].launches[launch].pass_).addresses
 
         def send() -> None:
             self._step(batch, launch)
-            for rows, sent in self._tables[batch, launch]:
-                for column, new in addresses.items():
-                    rows[:, words[column]] = new
-                self._send(rows, sent)
+            for records, sent in self._tables[batch, launch]:
+                for buffer, new in addresses.items():
+                    records[:, fields[buffer]] = new
+                self._send(records, sent)
 
         self._on_its_device(send)
 
@@ -95,11 +95,11 @@ class Launcher(table.Launcher):
             with torch.cuda.device(self._device):
                 work()
 
-    def _launch(self, calls: list[Call], numbers: Sequence[tuple[int, torch.Tensor]] = ()) -> None:
+    def _launch(self, calls: list[KernelCall], hyperparameters: Sequence[tuple[int, torch.Tensor]] = ()) -> None:
         stream, capturing = self._current_stream(), _is_capturing(self._device)
         if stream != self._stream and self.shared.is_cuda and not capturing:
-            for buffer in self._buffers:
-                buffer.record_stream(torch.cuda.current_stream())
+            for memory in self._memory:
+                memory.record_stream(torch.cuda.current_stream())
         current = self.head.tobytes()
         if current != self._sent_bytes or capturing or stream != self._stream:
             # Each copy is a new allocation, so none is overwritten while a launch may read it.
@@ -108,9 +108,11 @@ class Launcher(table.Launcher):
                 _captured.append((self, self._sent))
             self._sent_bytes = b"" if capturing else current  # a captured copy has not happened yet
             self._stream = stream
-        if numbers:
+        if hyperparameters:
             floats = self._sent.view(torch.float64)
-            torch._foreach_copy_([floats[index] for index, _ in numbers], [number for _, number in numbers], True)
+            torch._foreach_copy_(
+                [floats[index] for index, _ in hyperparameters], [number for _, number in hyperparameters], True
+            )
         head = self._sent.data_ptr()
         for launch, before, offsets, after in calls:
             launch(*before, *[head + offset for offset in offsets], *after, stream=stream)
@@ -135,64 +137,64 @@ class Launcher(table.Launcher):
     def _kept(self, content: np.ndarray | int) -> int:
         """The address on the device of a copy of `content`, or of room for so many float64 values."""
         if isinstance(content, int):
-            self._buffers.append(self.shared.new_empty(content))
+            self._memory.append(self.shared.new_empty(content))
         else:
-            self._buffers.append(self._send(content))
+            self._memory.append(self._send(content))
         self._stream = None
-        return self._buffers[-1].data_ptr()
+        return self._memory[-1].data_ptr()
 
     @functools.cached_property
-    def _norm_calls(self) -> list[Call]:
+    def _norm_calls(self) -> list[KernelCall]:
         lasts = [batch.launches[-1] for batch in self._batches]
-        tables = [table.chunked(rows[:, : table.ADDRESSES], norm.CHUNK) for _, rows in lasts]
-        chunks = sum(len(chunk_rows) for _, chunk_rows in tables)
+        tables = [table.chunked(records[:, : table.ADDRESSES], norm.CHUNK) for _, records in lasts]
+        chunks = sum(len(chunk_records) for _, chunk_records in tables)
         partials = address = self._kept(chunks)
-        self._partials = self._buffers[-1]
-        self._chunks_in_rows = np.concatenate([np.bincount(chunk_rows) for _, chunk_rows in tables])
+        self._partials = self._memory[-1]
+        self._chunks_in_records = np.concatenate([np.bincount(chunk_records) for _, chunk_records in tables])
         calls = []
-        for (program, _), (rows, chunk_rows), grads in zip(lasts, tables, self.starts, strict=False):
-            launch = runtime.launch_of(_squares(program.columns[0].dtype), len(chunk_rows), self._device)
-            calls.append(Call(launch, (self._kept(rows), self._kept(chunk_rows)), (8 * grads,), (address,)))
-            address += 8 * len(chunk_rows)
+        for (pass_, _), (records, chunk_records), grads in zip(lasts, tables, self.starts, strict=False):
+            launch = runtime.launch_of(_squares(pass_.buffers[0].dtype), len(chunk_records), self._device)
+            calls.append(KernelCall(launch, (self._kept(records), self._kept(chunk_records)), (8 * grads,), (address,)))
+            address += 8 * len(chunk_records)
         launch = runtime.launch_of(norm.root_of_sum(), 1, self._device)
-        return [*calls, Call(launch, (partials, chunks), (), (self.shared.data_ptr(),))]
+        return [*calls, KernelCall(launch, (partials, chunks), (), (self.shared.data_ptr(),))]
 
-    def _step(self, batch: int, index: int) -> list[Call]:
+    def _step(self, batch: int, index: int) -> list[KernelCall]:
         if (batch, index) not in self._steps:
             self._steps[batch, index] = self._calls(batch, index)
         return self._steps[batch, index]
 
-    def _prologue(self, batch: int, program: Program, words: int, rows: int, coefficients: int) -> list[Call]:
-        if not program.coefficients:
+    def _prologue(self, batch: int, pass_: Pass, words: int, records: int, coefficients: int) -> list[KernelCall]:
+        if not pass_.coefficients:
             return []
-        launch = runtime.launch_of(_prologue(program, self._sampled), -(-rows // emit.PROLOGUE_ROWS), self._device)
+        launch = runtime.launch_of(_prologue(pass_, self._sampled), -(-records // emit.PROLOGUE_RECORDS), self._device)
         after = self.shared.data_ptr(), self._norms_of(batch), coefficients
-        return [Call(launch, (words, rows), (0, 8 * self.starts[batch]), after)]
+        return [KernelCall(launch, (words, records), (0, 8 * self.starts[batch]), after)]
 
-    def _calls(self, batch: int, index: int) -> list[Call]:
+    def _calls(self, batch: int, index: int) -> list[KernelCall]:
         """However many rows there are: a prologue, the body, its fold, and a kernel for each axis, as far as needed."""
-        (program, rows), grads, calls = self._batches[batch].launches[index], 8 * self.starts[batch], []
+        (pass_, records), grads, calls = self._batches[batch].launches[index], 8 * self.starts[batch], []
 
         def chunks(chunk: int, size: int) -> tuple[int, int, int]:
-            words, chunk_rows = table.chunked(rows, chunk, size)
+            words, chunk_records = table.chunked(records, chunk, size)
             address = self._kept(words)
-            self._tables[batch, index].append((words, self._buffers[-1]))
-            return len(chunk_rows), address, self._kept(chunk_rows)
+            self._tables[batch, index].append((words, self._memory[-1]))
+            return len(chunk_records), address, self._kept(chunk_records)
 
         def add(source: str, blocks: int, *arguments: tuple[int, ...]) -> None:
-            calls.append(Call(runtime.launch_of(source, blocks, self._device), *arguments))
+            calls.append(KernelCall(runtime.launch_of(source, blocks, self._device), *arguments))
 
-        blocks, words, chunk_rows = chunks(emit.CHUNK, table.SIZE)
-        coefficients = self._kept(len(rows) * len(program.coefficients))
-        calls += self._prologue(batch, program, words, len(rows), coefficients)
-        folded = len(program.reductions_to(Level.TENSOR))
+        blocks, words, chunk_records = chunks(emit.CHUNK, table.SIZE)
+        coefficients = self._kept(len(records) * len(pass_.coefficients))
+        calls += self._prologue(batch, pass_, words, len(records), coefficients)
+        folded = len(pass_.reductions_to(Level.TENSOR))
         partials = self._kept(blocks * folded) if folded else 0
-        if program.stores or folded:
-            add(_body(program), blocks, (words, chunk_rows), (grads,), (coefficients, partials))
+        if pass_.stores or folded:
+            add(_body(pass_), blocks, (words, chunk_records), (grads,), (coefficients, partials))
         if folded:
-            add(_fold(program, emit.CHUNK), len(rows), (words,), (grads,), (partials,))
-        for level, axis in table.words_of(program).axes.items():
-            if program.reductions_to(level):
-                blocks, words, chunk_rows = chunks(sums.VALUES, axis.values)
-                add(_along_axis(program, level), blocks, (words, chunk_rows), (grads,), (coefficients,))
+            add(_fold(pass_, emit.CHUNK), len(records), (words,), (grads,), (partials,))
+        for level, axis in table.fields_of(pass_).axes.items():
+            if pass_.reductions_to(level):
+                blocks, words, chunk_records = chunks(sums.VALUES, axis.values)
+                add(_along_axis(pass_, level), blocks, (words, chunk_records), (grads,), (coefficients,))
         return calls

@@ -19,7 +19,7 @@ def squares(dtype: torch.dtype) -> str:
     grad = pointer("address", STORAGE[dtype])
     lines = [
         *find_chunk(table.ADDRESSES, CHUNK),
-        f"address = tl.load(grads_ + row) + start * {dtype.itemsize}",
+        f"address = tl.load(grads_ + record) + start * {dtype.itemsize}",
         f"lane = tl.arange(0, {_TILE})",
         f"total = tl.full([{_TILE}], 0, tl.float64)",
         f"if (count == {CHUNK}) & ((address & 15) == 0):",
@@ -31,7 +31,7 @@ def squares(dtype: torch.dtype) -> str:
         indented([indented(add(grad, ", mask=offset + lane < count, other=0"))]),
         f"tl.store({pointer('partials', 'tl.float64')} + chunk, tl.sum(total))",
     ]
-    return kernel("steepest_squares", "rows, chunk_rows, grads, partials", lines)
+    return kernel("steepest_squares", "records, chunk_records, grads, partials", lines)
 
 
 def root_of_sum() -> str:

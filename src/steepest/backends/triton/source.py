@@ -9,8 +9,8 @@ from collections.abc import Callable, Container, Iterable
 import torch
 
 from steepest.backends import table
-from steepest.backends.program import Program
-from steepest.graph import NIBBLES, Column, Kind, Level, Node
+from steepest.trace.graph import NIBBLES, Buffer, Kind, Level, Node
+from steepest.trace.passes import Pass
 
 COMPACT, FOUR_BITS = "steepest_compact_step", "steepest_4_bit_step"
 """The names of the kernels that are compiled with options of their own."""
@@ -114,52 +114,52 @@ def operations(
     return lines
 
 
-def word(index: int) -> str:
+def field(index: int) -> str:
     """Of the row."""
-    return f"tl.load(words + {index})"
+    return f"tl.load(fields + {index})"
 
 
-def address(program: Program, column: Column) -> str:
-    return "tl.load(grads_ + row)" if column == program.columns[0] else word(table.words_of(program).addresses[column])
+def address(pass_: Pass, buffer: Buffer) -> str:
+    return "tl.load(grads_ + record)" if buffer == pass_.buffers[0] else field(table.fields_of(pass_).addresses[buffer])
 
 
-def pointer_to(program: Program, column: Column) -> str:
-    return pointer(address(program, column), STORAGE[column.dtype])
+def pointer_to(pass_: Pass, buffer: Buffer) -> str:
+    return pointer(address(pass_, buffer), STORAGE[buffer.dtype])
 
 
-def coefficient(program: Program, node: Node) -> str:
-    return f"tl.load(coefficients_ + row * {len(program.coefficients)} + {program.coefficients[node]})"
+def coefficient(pass_: Pass, node: Node) -> str:
+    return f"tl.load(coefficients_ + record * {len(pass_.coefficients)} + {pass_.coefficients[node]})"
 
 
-def in_body(program: Program, node: Node) -> str:
+def in_body(pass_: Pass, node: Node) -> str:
     """A coefficient as the body computes with it."""
-    floats = STORAGE[program.dtype]
+    floats = STORAGE[pass_.dtype]
     as_kind = {Kind.FLOAT: f".to({floats})", Kind.BOOL: ".to(tl.int32) != 0", Kind.BITS: ".to(tl.int64).to(tl.uint32)"}
-    return coefficient(program, node) + as_kind[node.kind]
+    return coefficient(pass_, node) + as_kind[node.kind]
 
 
-def reduced_offset(program: Program, level: Level, element: str) -> str:
+def reduced_offset(pass_: Pass, level: Level, element: str) -> str:
     """Of the row's or column's value that belongs to the element at that offset."""
-    length, stride, _ = (f"tl.maximum({word(index)}, 1)" for index in table.words_of(program).axes[level])
+    length, stride, _ = (f"tl.maximum({field(index)}, 1)" for index in table.fields_of(pass_).axes[level])
     return f"({element}) // ({length} * {stride}) * {stride} + ({element}) % {stride}"
 
 
-def strided_offset(program: Program, element: str) -> str:
+def strided_offset(pass_: Pass, element: str) -> str:
     """In a strided column, of the element at that place in row-major order."""
-    terms, (*inner, (_, last)) = [], table.words_of(program).dims
+    terms, (*inner, (_, last)) = [], table.fields_of(pass_).dims
     for length, stride in inner:
-        terms.append(f"({element}) % {word(length)} * {word(stride)}")
-        element = f"({element}) // {word(length)}"
-    return f"({' + '.join(terms)} + ({element}) * {word(last)})"
+        terms.append(f"({element}) % {field(length)} * {field(stride)}")
+        element = f"({element}) // {field(length)}"
+    return f"({' + '.join(terms)} + ({element}) * {field(last)})"
 
 
-def find_chunk(row_words: int, chunk: int, size: int = table.SIZE) -> list[str]:
+def find_chunk(record_length: int, chunk: int, size: int = table.SIZE) -> list[str]:
     return [
-        *pointers(rows="int64", chunk_rows="int32", grads="int64"),
+        *pointers(records="int64", chunk_records="int32", grads="int64"),
         "chunk = tl.program_id(0).to(tl.int64)",
-        "row = tl.load(chunk_rows_ + chunk).to(tl.int64)",
-        f"words = rows_ + row * {row_words}",
-        f"start = (chunk - {word(table.FIRST_CHUNK)}) * {chunk}",
-        "active = tl.load(grads_ + row) != 0",
-        f"count = tl.where(active, tl.minimum({word(size)} - start, {chunk}), 0).to(tl.int32)",
+        "record = tl.load(chunk_records_ + chunk).to(tl.int64)",
+        f"fields = records_ + record * {record_length}",
+        f"start = (chunk - {field(table.FIRST_CHUNK)}) * {chunk}",
+        "active = tl.load(grads_ + record) != 0",
+        f"count = tl.where(active, tl.minimum({field(size)} - start, {chunk}), 0).to(tl.int32)",
     ]

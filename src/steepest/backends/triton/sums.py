@@ -1,10 +1,10 @@
 """The Triton source of reductions. Each adds float64 values in a fixed order, with no atomics."""
 
 from steepest.backends import table
-from steepest.backends.program import IDENTITY, Program, up_to_coefficients
 from steepest.backends.triton import source
-from steepest.backends.triton.source import STORAGE, indented, kernel, pointers, word
-from steepest.graph import BLOCK, NIBBLES, Level, Node
+from steepest.backends.triton.source import STORAGE, field, indented, kernel, pointers
+from steepest.trace.graph import BLOCK, NIBBLES, Level, Node
+from steepest.trace.passes import IDENTITY, Pass, up_to_coefficients
 
 VALUES = 32  # the results of one block of threads along an axis
 _DEPTH = 64  # the operands of each that it reads at a time
@@ -34,59 +34,59 @@ def of_tile(kind: str, tile: str, axis: int | None = None) -> str:
     return f"tl.max({tile}, axis={axis}) + {nan}"
 
 
-def fold(program: Program, chunk: int) -> str:
+def fold(pass_: Pass, chunk: int) -> str:
     """One block for each row combines what the body found in its chunks."""
-    reductions = program.reductions_to(Level.TENSOR)
+    reductions = pass_.reductions_to(Level.TENSOR)
     lines = [
-        *pointers(rows="int64", grads="int64", partials="float64"),
-        "row = tl.program_id(0).to(tl.int64)",
-        f"words = rows_ + row * {table.words_of(program).count}",
-        f"chunks = tl.where(tl.load(grads_ + row) != 0, ({word(table.SIZE)} + {chunk - 1}) // {chunk}, 0)",
+        *pointers(records="int64", grads="int64", partials="float64"),
+        "record = tl.program_id(0).to(tl.int64)",
+        f"fields = records_ + record * {table.fields_of(pass_).count}",
+        f"chunks = tl.where(tl.load(grads_ + record) != 0, ({field(table.SIZE)} + {chunk - 1}) // {chunk}, 0)",
         f"lane = tl.arange(0, {_FOLD_TILE})",
         "offset = tl.full((), 0, tl.int64)",
     ]
-    loop, stores = [f"first = ({word(table.FIRST_CHUNK)} + offset + lane) * {len(reductions)}"], []
+    loop, stores = [f"first = ({field(table.FIRST_CHUNK)} + offset + lane) * {len(reductions)}"], []
     for index, (result, kind, _) in enumerate(reductions):
         lines.append(f"total{index} = {_identity(kind, f'[{_FOLD_TILE}]')}")
         partial = f"tl.load(partials_ + first + {index}, mask=offset + lane < chunks)"
         loop.append(f"value{index} = tl.where(offset + lane < chunks, {partial}, {_identity(kind)})")
         loop.append(_combine(kind, f"total{index}", f"value{index}"))
-        stores.append(f"tl.store({source.pointer_to(program, result)}, {of_tile(kind, f'total{index}')})")
+        stores.append(f"tl.store({source.pointer_to(pass_, result)}, {of_tile(kind, f'total{index}')})")
     lines += ["while offset < chunks:", indented([*loop, f"offset += {_FOLD_TILE}"]), *stores]
-    return kernel("steepest_fold", "rows, grads, partials", lines)
+    return kernel("steepest_fold", "records, grads, partials", lines)
 
 
-def along_axis(program: Program, level: Level) -> str:
+def along_axis(pass_: Pass, level: Level) -> str:
     """A block has some rows or columns, and walks along them. Its table's chunks are of those results."""
-    reductions, words, floats = program.reductions_to(level), table.words_of(program), STORAGE[program.dtype]
-    nodes, axis = up_to_coefficients([each.operand for each in reductions]), words.axes[level]
+    reductions, fields, floats = pass_.reductions_to(level), table.fields_of(pass_), STORAGE[pass_.dtype]
+    nodes, axis = up_to_coefficients([each.operand for each in reductions]), fields.axes[level]
     names = {node: f"v{index}" for index, node in enumerate(nodes)}
 
     def given(node: Node) -> str | None:
-        if node.op != "load" or node in program.coefficients:
-            return source.in_body(program, node) if node in program.coefficients else None
-        column = node.detail
+        if node.op != "load" or node in pass_.coefficients:
+            return source.in_body(pass_, node) if node in pass_.coefficients else None
+        buffer = node.detail
         offsets = {
-            Level.ELEMENT: "element // 2" if column.dtype == NIBBLES else "element",
+            Level.ELEMENT: "element // 2" if buffer.dtype == NIBBLES else "element",
             Level.BLOCK: f"element // {BLOCK}",
         }
-        offset = offsets.get(column.level) or source.reduced_offset(program, column.level, "element")
-        offset = source.strided_offset(program, "element") if column in program.strided else offset
-        raw = f"tl.load({source.pointer_to(program, column)} + ({offset}), mask=inside)"
+        offset = offsets.get(buffer.level) or source.reduced_offset(pass_, buffer.level, "element")
+        offset = source.strided_offset(pass_, "element") if buffer in pass_.strided else offset
+        raw = f"tl.load({source.pointer_to(pass_, buffer)} + ({offset}), mask=inside)"
         return source.loaded(
-            column.dtype, f"({raw} >> element % 2 * 4 & 15)" if column.dtype == NIBBLES else raw, floats
+            buffer.dtype, f"({raw} >> element % 2 * 4 & 15)" if buffer.dtype == NIBBLES else raw, floats
         )
 
     # Neighbouring threads take the tile's last dimension, which is the one that a row-major tensor has in a run.
     along = 1 if level is Level.ROW else 0
     tile, across = ([VALUES, _DEPTH], "[:, None]") if along else ([_DEPTH, VALUES], "[None, :]")
     lines = [
-        *source.find_chunk(words.count, VALUES, axis.values),
+        *source.find_chunk(fields.count, VALUES, axis.values),
         *pointers(coefficients="float64"),
-        f"length = tl.where(active, {word(axis.length)}, 0)",
-        f"stride = tl.maximum({word(axis.stride)}, 1)",
+        f"length = tl.where(active, {field(axis.length)}, 0)",
+        f"stride = tl.maximum({field(axis.stride)}, 1)",
         f"value = start + tl.arange(0, {VALUES})",
-        f"exists = value < {word(axis.values)}",
+        f"exists = value < {field(axis.values)}",
         f"first = (value // stride * length * stride + value % stride){across}",
         "offset = tl.full((), 0, tl.int64)",
     ]
@@ -104,6 +104,6 @@ def along_axis(program: Program, level: Level) -> str:
             _combine(kind, f"total{index}", f"term{index}"),
         ]
         total = of_tile(kind, f"total{index}", along)
-        stores.append(f"tl.store({source.pointer_to(program, result)} + value, {total}, mask=exists)")
+        stores.append(f"tl.store({source.pointer_to(pass_, result)} + value, {total}, mask=exists)")
     lines += ["while offset < length:", indented([*loop, f"offset += {_DEPTH}"]), *stores]
-    return kernel("steepest_axis", "rows, chunk_rows, grads, coefficients", lines)
+    return kernel("steepest_axis", "records, chunk_records, grads, coefficients", lines)

@@ -1,0 +1,1 @@
+"""Keeps, reads and swaps in the average of the weights."""

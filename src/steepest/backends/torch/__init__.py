@@ -1,0 +1,1 @@
+"""The back end of tensor operations, for whatever the kernels cannot take."""

@@ -1,0 +1,131 @@
+"""A program's body in few tensor operations and few new tensors, since each operation is a pass over memory."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from steepest.trace import graph
+from steepest.trace.graph import Buffer, Kind, Level, Node, Value
+from steepest.trace.passes import Pass
+
+Function = Callable[..., torch.Tensor]
+_LARGEST_FACTOR = torch.finfo(torch.float32).max  # that torch takes as a keyword
+_PLAIN: dict[str, Function] = {name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "sqrt")}
+
+
+class Operation(NamedTuple):
+    function: Function | None  # one of torch's that takes `out`. None: its node's own operation, on any values
+    args: Sequence[Node]
+    keyword: str | None = None  # by which it takes a factor: `sign`, times the last of `args` if that is the host's
+    sign: int = 1
+
+    def bound(self, args: list[Value], out: torch.Tensor | None) -> Callable[[], torch.Tensor]:
+        """It runs no Python, so Ctrl-C cannot split it."""
+        assert self.function is not None
+        if self.keyword is None:
+            return functools.partial(self.function, *args, out=out)
+        factor = self.sign * (1 if isinstance(args[-1], torch.Tensor) else args.pop())
+        if abs(factor) > _LARGEST_FACTOR:
+            args[1], factor = args[1] * factor, 1
+        return functools.partial(self.function, *args, **{self.keyword: factor}, out=out)
+
+
+class Step(NamedTuple):
+    node: Node
+    operation: Operation
+    out: Node | Buffer | None  # a spent value whose tensor takes the result, or the column that is to hold it
+    freed: Sequence[Node]
+
+
+class Schedule:
+    """For a run in which the coefficients and constants `on_host` are Python's numbers, some 0 or false."""
+
+    def __init__(self, pass_: Pass, on_host: frozenset[Node], zeros: frozenset[Node]) -> None:
+        self._on_host = on_host
+        self._full: set[Node] = set()  # the tensors that have every element
+        self.stores = self._decided(pass_, zeros)
+        nodes = [node for node in graph.ordered(self.stores.values(), _varies) if _varies(node)]
+        self._uses = Counter([*self.stores.values(), *(arg for node in nodes for arg in node.args)])
+        self._operations: dict[Node, Operation] = {}
+        for node in nodes:
+            self._operations[node] = self._operation(node)
+        kept = set(self.stores.values())
+        last = {
+            arg: node
+            for node, operation in self._operations.items()
+            for arg in filter(_varies, operation.args)
+            if arg not in kept
+        }
+        viewed = {node.args[0] for node in nodes if node.op == "to_bits"}
+        spare = {node for node, operation in self._operations.items() if operation.function} - viewed
+        homes = {node: buffer for buffer, node in self.stores.items() if _is_plain(buffer, node, pass_)}
+        read = {node.detail: node for node in nodes if node.op == "load"}
+        self.steps, spent = [], set[Node]()
+        for node, operation in self._operations.items():
+            freed = [arg for arg in dict.fromkeys(operation.args) if last.get(arg) is node]
+            spent.update(set(freed) - viewed)
+            is_home = node in homes and (homes[node] not in read or read[homes[node]] in spent)
+            out = homes[node] if is_home else next(filter(spare.__contains__, freed), None)
+            self.steps.append(Step(node, operation, out if operation.function else None, freed))
+
+    def _decided(self, pass_: Pass, zeros: frozenset[Node]) -> Mapping[Buffer, Node]:
+        """The stores, without the choices that the host can make, and the terms that a setting turns off."""
+        own = {node: node for node in pass_.body}
+        for node in filter(_varies, pass_.body):
+            args = tuple([own[arg] for arg in node.args])
+            if node.op == "where" and args[0] in self._on_host:
+                own[node] = args[2] if args[0] in zeros else args[1]
+                continue
+            if node.op == "add" and args[1] in zeros and args[1].op != "constant":
+                own[node] = args[0]
+                continue
+            own[node] = Node(node.op, args, node.kind, node.level, node.detail)
+            if node.level is Level.ELEMENT and not (args and self._full.isdisjoint(args)):
+                self._full.add(own[node])
+        return {buffer: own[node] for buffer, node in pass_.stores.items() if buffer.level > Level.TENSOR}
+
+    def _operation(self, node: Node) -> Operation:
+        has_blocks = any(arg.level is Level.BLOCK for arg in node.args)
+        if node.op not in _PLAIN or node.kind is not Kind.FLOAT or has_blocks:
+            return Operation(None, node.args)
+        orders = [node.args, node.args[::-1]] if node.op in ("add", "mul") else [node.args]
+        orders = [args for args in orders if args[0] in self._full]
+        orders.sort(key=lambda args: not self._full.issuperset(args[-1].args))  # a term of two tensors saves more
+        for base, term in orders if node.op in ("add", "sub") else ():
+            if self._is_only(term, torch.mul, torch.div):
+                sign, (x, y) = 1 if node.op == "add" else -1, self._operations[term].args
+                if y not in self._on_host:
+                    return self._product(torch.addcmul if term.op == "mul" else torch.addcdiv, sign, base, term)
+                if term.op == "mul":
+                    del self._operations[term]
+                    if sign == 1 and self._is_only(x, torch.sub) and x.args[1] is base:
+                        return Operation(torch.lerp, (base, self._operations.pop(x).args[0], y))
+                    return Operation(torch.add, (base, x, y), "alpha", sign)
+        return Operation(_PLAIN[node.op], orders[0]) if orders else Operation(None, node.args)
+
+    def _product(self, function: Function, sign: int, base: Node, term: Node) -> Operation:
+        x, y = self._operations.pop(term).args
+        if self._is_only(x, torch.mul) and self._operations[x].args[1] in self._on_host:
+            x, factor = self._operations.pop(x).args
+            return Operation(function, (base, x, y, factor), "value", sign)
+        return Operation(function, (base, x, y), "value", sign)
+
+    def _is_only(self, node: Node, *functions: Function) -> bool:
+        """Whether it is the result of one of these, and has one use, which can then take it in."""
+        return self._uses[node] == 1 and node in self._operations and self._operations[node].function in functions
+
+
+of = functools.cache(Schedule)
+
+
+def _is_plain(buffer: Buffer, node: Node, pass_: Pass) -> bool:
+    """Whether it is always stored, and as it is."""
+    is_as_it_is = node.kind is Kind.FLOAT and (buffer.dtype, buffer.level) == (pass_.dtype, Level.ELEMENT)
+    return is_as_it_is and pass_.skip is None and buffer not in pass_.unless
+
+
+def _varies(node: Node) -> bool:
+    return node.level > Level.TENSOR

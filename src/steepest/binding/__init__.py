@@ -1,0 +1,1 @@
+"""Binds programs to tensors, on any back end."""

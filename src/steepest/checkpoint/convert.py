@@ -1,0 +1,144 @@
+"""Whole checkpoints: on their way out, on their way in, and for torch's classes."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any, NamedTuple
+
+import torch
+
+from steepest.checkpoint import averages, format_1, matching, origin, saved_state
+from steepest.checkpoint.template import Template
+from steepest.compiler import fields
+from steepest.compiler.pipeline import Pipeline
+from steepest.formats.entries import AVERAGE, EMA, STEP, TRAINING_WEIGHTS, UNSTARTED
+from steepest.optim.inputs import named_params
+from steepest.rules import Rule
+from steepest.settings import learning_rates, options, parsing
+from steepest.settings.options import Group
+from steepest.state.maker import StateMaker
+
+_OWN = ("params", "param_names", origin.FORMAT, origin.ALGORITHM)
+
+
+class Layout(NamedTuple):
+    """What decides the state of an optimizer's parameters, beside its groups."""
+
+    rule: type[Rule]
+    as_stepped: Callable[[list[Group]], list[Group]]
+
+    def pipelines(self, groups: Sequence[Group]) -> dict[torch.Tensor, Pipeline]:
+        meant = [group | parsing.texts_in(group, self.rule, {}) for group in groups]
+        stepped = [(each["params"], options.pipeline_of(self.rule, each)) for each in self.as_stepped(meant)]
+        return {param: pipeline for params, pipeline in stepped for param in params}
+
+
+def _keys(state_dict: Mapping[str, Any]) -> list[Any]:
+    return [key for group in state_dict["param_groups"] for key in group["params"]]
+
+
+def written(
+    state_dict: dict[str, Any], layout: Layout, groups: Sequence[Group], is_inside: bool, for_all: bool
+) -> dict[str, Any]:
+    """From torch's packing of an optimizer's `groups` and state.
+
+    Args:
+        is_inside: Whether the model holds the average of `ema_decay`.
+        for_all: Whether a parameter without any state gets its first values too. torch's classes take no partial one.
+    """
+    maker, states, pipelines = StateMaker(), state_dict["state"], layout.pipelines(groups)
+    for (name, _, param), key in zip(named_params(groups), _keys(state_dict), strict=True):
+        if not isinstance(state := states.get(key, {}), dict) or torch.nn.parameter.is_lazy(param):
+            continue
+        if (not state and for_all) or (state.keys() & {EMA, TRAINING_WEIGHTS} and STEP not in state):
+            with torch.no_grad():
+                first = maker.complete(name, param, None, pipelines[param]).entries
+            first[STEP].fill_(UNSTARTED if state else 0)
+            state = {key: first[key] for key in first if key not in AVERAGE} | state
+        if state:
+            states[key] = averages.as_saved(param, state, pipelines[param])
+    stamp = origin.stamp(layout.rule)
+    stamp[origin.ALGORITHM] += origin.INSIDE * is_inside
+    for group in state_dict["param_groups"]:
+        # Without NumPy's scalars, which `torch.load(weights_only=True)` refuses.
+        group.update({key: fields.plain(value) for key, value in group.items() if key not in _OWN} | stamp)
+        for name in options.UNSAVED:  # ZeroRedundancyOptimizer copies them into the groups
+            group.pop(name, None)
+    return state_dict
+
+
+def read(
+    saved: Mapping[str, Any], layout: Layout, own: Sequence[Group], requested: Set[str], template: Template
+) -> tuple[list[Group], dict[Any, Any]]:
+    """New groups and state for an optimizer whose groups are `own`. They share no tensor with `saved`.
+
+    The `requested` options keep their values where the checkpoint has them off.
+    """
+    if not {"state", "param_groups"} <= saved.keys():
+        raise ValueError(f"an optimizer's checkpoint has 'state' and 'param_groups'; this has {list(saved)[:5]}")
+    saved_groups = [dict(origin.checked(group, layout.rule)) for group in saved["param_groups"]]
+    saved_states = averages.gathered({**saved, "state": matching.by_keys(saved["state"], _keys(saved))})
+    format_1.upgrade_averages(saved_groups, saved_states)
+    pairs = matching.match(saved_groups, own)
+    groups = [_merge(group, theirs, layout.rule, requested) for group, (theirs, _) in zip(own, pairs, strict=True)]
+    options.check_groups(layout.rule, groups)
+    pipelines, keys = layout.pipelines(groups), [key for _, keys in pairs for key in keys]
+    states: dict[Any, Any] = defaultdict(dict)
+    for (name, index, param), key in zip(named_params(groups), keys, strict=True):
+        if entries := saved_state.present(saved_states.get(key) or {}):
+            pipeline, (theirs, _) = pipelines[param], pairs[index]
+            averages.check_is_whole(name, param, entries, theirs)
+            entries = format_1.recoded(name, param, entries, pipeline) if format_1.is_of(theirs) else entries
+            entries = template.take_back(name, param, entries, pipeline.table, theirs, own[index])
+            saved_state.check_complete(name, param, entries, pipeline, theirs)
+            states[param] = saved_state.read(name, param, entries, pipeline)
+            saved_state.check_values(name, entries, pipeline.table)
+    states.update({key: copy.deepcopy(saved_states[key]) for key in saved_states.keys() - set(keys)})
+    return groups, states
+
+
+def _merge(own: Group, saved: Group, rule: type[Rule], requested: Set[str]) -> Group:
+    """The saved settings. What the checkpoint lacks, such as our options in torch's, keeps its value."""
+    saved = format_1.settings(saved, own, rule) | saved | parsing.texts_in(saved, rule, own)
+    group = own | {key: _copied(value, own.get(key)) for key, value in saved.items() if key not in _OWN}
+    group.update({name: own[name] for name in requested - options.switched_on(saved) if name in own})
+    group["state_dtype"] = own["state_dtype"]  # the state is converted to it
+    if learning_rates.RELATIVE not in saved and "initial_lr" in saved:
+        group[learning_rates.RELATIVE] = float(saved["initial_lr"])
+    return group
+
+
+def _copied(value: Any, own: Any) -> Any:
+    if isinstance(value, torch.Tensor):  # a rate that a captured graph follows must stay on its device
+        return value.detach().to(own.device if isinstance(own, torch.Tensor) else value.device, copy=True)
+    return copy.deepcopy(value)
+
+
+def upgrade(defaults: Group, groups: Sequence[Group], states: dict[Any, Any], layout: Layout) -> None:
+    """In place, for an optimizer that an earlier release has pickled."""
+    if not any(map(format_1.is_of, groups)):
+        return
+    format_1.upgrade_averages(groups, states)
+    defaults.update({} if defaults["ema_decay"] is None else {"ema_warmup": defaults.get("ema_warmup", False)})
+    pipelines = layout.pipelines([defaults | group for group in groups])
+    for name, _, param in named_params(groups):
+        if state := states.get(param):
+            state = states[param] = format_1.recoded(name, param, state, pipelines[param])
+            state.update(
+                averages.others_as_held(name, param, {x: state[x] for x in AVERAGE if x in state and x != EMA})
+            )
+    for group in groups:
+        group.update(origin.stamp(layout.rule))
+
+
+def expanded(state_dict: dict[str, Any], layout: Layout, groups: Sequence[Group]) -> dict[str, Any]:
+    """`state_dict` with every slot as torch's class keeps it."""
+    states = dict(state_dict["state"])
+    plain: Group = {"state_dtype": None}
+    pipelines = layout.pipelines([group | plain | {"rounding": "nearest"} for group in groups])
+    for (name, _, param), key in zip(named_params(groups), _keys(state_dict), strict=True):
+        if states.get(key):
+            states[key] = averages.as_saved(
+                param, saved_state.read(name, param, states[key], pipelines[param]), pipelines[param]
+            )
+    return {"state": states, "param_groups": [group | plain for group in state_dict["param_groups"]]}

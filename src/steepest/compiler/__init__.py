@@ -1,0 +1,1 @@
+"""From a rule and its options to a program."""

@@ -1,0 +1,162 @@
+"""Takes hyperparameters apart: numbers are inputs of a kernel, and the rest, the structure, selects one."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from steepest.rules import Rule
+from steepest.rules.base import OPTIONAL
+from steepest.trace.graph import Value
+
+T = TypeVar("T")
+_cached: Callable[[T], T] = functools.cache  # type: ignore[assignment]  # mypy does not see that a class is hashable
+_NUMBER = ...  # stands for a number in a structure
+
+
+class _Record(NamedTuple):
+    cls: type
+    fields: tuple[Hashable, ...]
+
+
+@_cached
+def names(cls: type) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(cls))
+
+
+@_cached
+def flags(cls: type) -> frozenset[str]:
+    """The fields that are switches, whatever a caller passes for them."""
+    return frozenset(field.name for field in dataclasses.fields(cls) if _is_switch(field))
+
+
+def _is_switch(field: "dataclasses.Field[Any]") -> bool:
+    return isinstance(field.default, bool) or (field.default is None and str(field.type) == "bool | None")
+
+
+@_cached
+def _undecided(cls: type) -> frozenset[str]:
+    """The switches for which None is a value of its own."""
+    return frozenset(field.name for field in dataclasses.fields(cls) if _is_switch(field) and field.default is None)
+
+
+@_cached
+def numbers(cls: type) -> tuple[str, ...]:
+    """The fields whose defaults are numbers, or tuples of them, and those that are annotated so."""
+
+    def is_numeric(field: "dataclasses.Field[Any]") -> bool:
+        values = field.default if isinstance(field.default, tuple) else (field.default,)
+        return field.type in (float, int) or any(type(value) in (float, int) for value in values)
+
+    return tuple([field.name for field in dataclasses.fields(cls) if is_numeric(field)])
+
+
+@_cached
+def optional(cls: type) -> dict[str, Any]:
+    """The defaults of the fields that a group has only where they differ from it."""
+    return {field.name: field.default for field in dataclasses.fields(cls) if field.metadata.get(OPTIONAL)}
+
+
+def of(record: Any) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in names(type(record))}
+
+
+def check_rule(rule: object) -> None:
+    """A rule is rebuilt from its fields alone, whenever one changes, so it can hold nothing else."""
+    if not isinstance(rule, Rule):
+        raise TypeError(f"rule must be an instance of a Rule, such as one of steepest.rules; got {rule!r}")
+    given = {field.name for field in dataclasses.fields(rule) if field.init}
+    if derived := (vars(rule).keys() | set(names(type(rule)))) - given:
+        raise TypeError(
+            f"{type(rule).__name__} sets {sorted(derived)}, which would not follow a schedule: "
+            "make it a @dataclass(frozen=True), and compute from its fields in update() or in a property"
+        )
+
+
+def unchecked(cls: type[T], values: Mapping[str, Any]) -> T:
+    """A dataclass built without its checks, which a traced value cannot take and a step has no time for."""
+    record, switches, set_field = object.__new__(cls), flags(cls), object.__setattr__
+    defaults = optional(cls)
+    for name in names(cls):
+        value = values.get(name, defaults[name]) if name in defaults else values[name]
+        is_switch = name in switches and (value is not None or name not in _undecided(cls))
+        set_field(record, name, bool(value) if is_switch else value)
+    return record
+
+
+def plain(value: Any) -> Any:
+    """NumPy's scalars as Python's, and any sequence as a tuple."""
+    if type(value) in (float, bool, int):
+        return value
+    if isinstance(value, (np.generic, np.ndarray)):
+        value = value.tolist()
+    return tuple(map(plain, value)) if isinstance(value, Sequence) and not isinstance(value, str) else value
+
+
+def split(value: Any, numbers: list[Value]) -> Hashable:
+    """The structure of `value`. Its numbers are appended to `numbers`."""
+    cls = type(value)
+    if cls is float or cls is int:
+        numbers.append(value)
+        return _NUMBER
+    if cls is bool or cls is str or value is None:
+        return value  # type: ignore[no-any-return]
+    if cls is tuple:
+        return tuple([split(entry, numbers) for entry in value])
+    if dataclasses.is_dataclass(cls):
+        return _Record(cls, tuple([split(getattr(value, name), numbers) for name in names(cls)]))
+    if isinstance(value, torch.Tensor):
+        if value.numel() != 1:
+            raise ValueError(f"a hyperparameter must be one number, got a tensor of shape {tuple(value.shape)}")
+        numbers.append(value)
+        return _NUMBER
+    simpler = plain(value)
+    return value if simpler is value else split(simpler, numbers)
+
+
+def join(structure: Hashable, number: Callable[[], Value]) -> Any:
+    """The reverse of `split`, calling `number` for each number in turn."""
+    if isinstance(structure, _Record):
+        values = [join(field, number) for field in structure.fields]
+        return unchecked(structure.cls, dict(zip(names(structure.cls), values, strict=True)))
+    if type(structure) is tuple:
+        return tuple(join(entry, number) for entry in structure)
+    return number() if structure is _NUMBER else structure
+
+
+def field_structures(structure: Any) -> tuple[Hashable, ...]:
+    """Those of a dataclass's fields, from its own."""
+    return structure.fields  # type: ignore[no-any-return]
+
+
+def count_numbers(structure: Hashable) -> int:
+    if isinstance(structure, tuple):
+        return sum(map(count_numbers, structure))
+    return structure is _NUMBER
+
+
+def has_records(structure: Hashable) -> bool:
+    """Whether it holds a dataclass, such as a rule within a rule."""
+    return isinstance(structure, _Record) or (isinstance(structure, tuple) and any(map(has_records, structure)))
+
+
+def recording(cls: type[T], values: Mapping[str, Any]) -> tuple[T, set[str]]:
+    """Like `unchecked`, with a set that collects the name of each field that is read."""
+    record, reads = unchecked(_recorder(cls), values), set[str]()
+    object.__setattr__(record, "_reads", reads)
+    return record, reads
+
+
+@_cached
+def _recorder(cls: type[T]) -> type[T]:
+    own = frozenset(names(cls))
+
+    def __getattribute__(self: object, name: str) -> Any:
+        if name in own or name == "__dict__":
+            object.__getattribute__(self, "_reads").update([name] if name in own else own)
+        return object.__getattribute__(self, name)
+
+    return type(cls.__name__, (cls,), {"__getattribute__": __getattribute__})

@@ -1,0 +1,223 @@
+"""Everything that a step does to an element, written once: decode, unscale and clip, the rule, average, encode."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+import torch
+
+from steepest import ops
+from steepest.compiler.clipping import Clipping, GradSummary
+from steepest.formats import average, codecs, rounding
+from steepest.formats.entries import EMA, GRAD, PARAM, RESIDUAL, STEP, Form, SlotSpec, Table
+from steepest.formats.rounding import Noise
+from steepest.rules import Rule, Slot
+from steepest.rules.base import INT4
+from steepest.rules.terms import capped
+from steepest.trace import graph, reductions
+from steepest.trace.graph import Kind, Level, Node, TraceError, Value
+
+ROUNDINGS = ("stochastic", "nearest", "compensated")
+
+
+class TensorInfo(NamedTuple):
+    """What the pipeline knows of one parameter's tensors, beside their values."""
+
+    dtypes: Mapping[str, torch.dtype]
+    seed: Value  # of the rounding noise
+    index: Value  # of each element
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """The step of one group. Its fields may be concrete or traced."""
+
+    rule: Rule
+    table: Table
+    clipping: Clipping
+    ema_decay: Value
+    state_dtype: torch.dtype | None
+    rounding: str
+    differentiable: bool  # then 16-bit values are rounded to nearest, which lets a gradient through
+    first_values: tuple[tuple[str, Value], ...]  # of the slots that declare a number to start from
+    lazy: bool
+    ema_warmup: bool
+    by_rows: bool = False  # whether it runs on looked-up rows, whose average has caught up already
+    by_blocks: bool = False  # whether the gradient -0.0 marks an element that only shares a block with looked-up ones
+
+    @staticmethod
+    def of(
+        rule: Rule,
+        clipping: Clipping,
+        ema_decay: Value = None,
+        state_dtype: torch.dtype | None = None,
+        rounding: str = "stochastic",
+        differentiable: bool = False,
+        skippable: bool = False,
+        lazy: bool = False,
+        ema_warmup: bool = True,
+    ) -> "Pipeline":
+        """`skippable`: whether the state may come from a step that was skipped."""
+        declared, divisors = rule.slots().items(), rule._divisors()
+        slots = tuple([SlotSpec.of(name, slot, divisors.get(name)) for name, slot in declared])
+        table, lazy = Table.of(slots, ema_decay is not None), bool(lazy) or rule._is_lazy()
+        if lazy and state_dtype == INT4:  # a row at rest is coded anew with its block, and never forgets
+            state_dtype = torch.int8
+        first_values = tuple([(name, slot.init) for name, slot in declared if skippable and _declares_number(slot)])
+        storage = state_dtype, rounding, bool(differentiable)
+        switches = lazy, bool(ema_warmup)
+        return Pipeline(rule, table, clipping, ema_decay, *storage, first_values, *switches)
+
+    @property
+    def rests_without_gradient(self) -> bool:
+        """Whether an element with a zero gradient stays as it is."""
+        return self.ema_decay is None and self.rule._rests_without_gradient()
+
+    def at(self, whole: Sequence[int]) -> "Pipeline":
+        """For a parameter of the shape `whole`: its table has only the slots that this one has."""
+        if not self.table.by_shape:
+            return self
+        declared, slots = self.rule.slots(), []
+        for spec in self.table.slots:
+            slot = declared[spec.name]
+            if slot.when is None or slot.when(tuple(whole)):
+                is_each = slot.reduced and reductions.length(whole, slot.reduced) == 1
+                slots.append(spec._replace(level=Level.ELEMENT) if is_each else spec)
+        return self.with_table(Table.of(tuple(slots), self.table.averaged))
+
+    def with_table(self, table: Table) -> "Pipeline":
+        storage = self.state_dtype, self.rounding, self.differentiable
+        switches = self.lazy, self.ema_warmup, self.by_rows, self.by_blocks
+        return Pipeline(self.rule, table, self.clipping, self.ema_decay, *storage, self.first_values, *switches)
+
+    def shape(self, key: str, part: Sequence[int], whole: Sequence[int]) -> tuple[int, ...]:
+        """Of a plain entry, for a parameter of which this rank has `part`. Every rank has all of an opaque one."""
+        if (level := self.level(key)) is not Level.OPAQUE:
+            return level.shape(part)
+        return tuple(self.rule.slots()[key].shape(tuple(whole)))  # type: ignore[misc]
+
+    def level(self, key: str) -> Level:
+        """Of an entry, the parameter or the gradient."""
+        entry = self.table.entries.get(key)
+        return entry.level if entry else Level.ELEMENT
+
+    def __call__(
+        self, old: Mapping[str, Value], stats: GradSummary, info: TensorInfo
+    ) -> tuple[dict[str, Value], Value]:
+        """The new parameter and state, and the condition under which to keep the old ones."""
+        decision = self.clipping.decide(stats)
+        forms = {slot: self.table.found(slot, old) for slot in self.table.slots}
+        param, step = old[PARAM], old[STEP] + 1
+        if RESIDUAL in old:
+            param = rounding.join_weight(param, old[RESIDUAL], info.dtypes[PARAM])
+        grad = self._gradient(old[GRAD], decision.factor, forms, arithmetic_dtype(info.dtypes[PARAM]))
+        state = {slot.name: _decoded(form, old) for slot, form in forms.items()}
+        for slot, form in forms.items():
+            if divisor := form[0].divisor:
+                state[slot.name] = state[slot.name] * codecs.unit(state[divisor.name], divisor.holds)
+        for name, value in self.first_values:
+            if name in state:
+                state[name] = ops.where(1 / old[STEP] < 0, value, state[name])  # only for the count UNSTARTED
+        new_param, slots = self._checked(self.rule.update(param, grad, state, step))
+        idle = None
+        if self.by_blocks:
+            idle = (old[GRAD] == 0) & (1 / old[GRAD] < 0)
+            new_param = ops.where(idle, param, new_param)
+            slots = self._spared(idle, state, slots)
+        noise = Noise(info.seed, step, info.index, old[GRAD])
+        stored = self._encoded(new_param, slots, forms, old, info, noise, idle)
+        return {STEP: step, **self._averaged(old), **stored}, decision.skipped
+
+    def _spared(self, idle: Value, old: Mapping[str, Value], new: Mapping[str, Value]) -> dict[str, Value]:
+        return {key: ops.where(idle, old[key], x) if self.level(key) is Level.ELEMENT else x for key, x in new.items()}
+
+    def _gradient(self, grad: Value, factor: Value, forms: Mapping[SlotSpec, Form], dtype: torch.dtype) -> Value:
+        if factor is not None:  # in two parts where it would be subnormal in float32
+            shift = ops.where(factor < 2.0**-100, 2.0**-64, 1.0)
+            grad = grad * shift * (factor / shift)
+        # An infinite second moment would also be the scale of its whole block of codes.
+        quantized_squares = any(slot.holds == "squared" and form[0].codec is not None for slot, form in forms.items())
+        return capped(grad, dtype) if quantized_squares else grad
+
+    def counted(self, old: Mapping[str, Value]) -> dict[str, Value]:
+        """The scalars of the average after this step, whether or not the parameter takes it."""
+        return average.counted(old, self.ema_decay, self.ema_warmup, self.rule._moves_weights())
+
+    def _averaged(self, old: Mapping[str, Value]) -> dict[str, Value]:
+        if self.ema_decay is None:
+            return {}
+        return self.counted(old) | ({} if self.by_rows else {EMA: average.taken_in(old, old[PARAM])})
+
+    def _encoded(
+        self,
+        param: Value,
+        slots: Mapping[str, Value],
+        forms: Mapping[SlotSpec, Form],
+        old: Mapping[str, Value],
+        info: TensorInfo,
+        noise: Noise,
+        idle: Value,
+    ) -> dict[str, Value]:
+        def rounded(key: str, value: Value) -> Value:
+            if info.dtypes[key].itemsize > 2 or self.differentiable or self.level(key) is not Level.ELEMENT:
+                return value
+            return rounding.round_stochastically(_for_each(value, old[PARAM]), info.dtypes[key], noise)
+
+        new = {}
+        for slot, form in forms.items():
+            if (codec := form[0].codec) is None:
+                new[slot.name] = rounded(slot.name, slots[slot.name])
+                continue
+            value = _for_each(slots[slot.name], old[PARAM])
+            if divisor := form[0].divisor:
+                size = _for_each(slots[divisor.name], old[PARAM])
+                parts: Sequence[Value] = codecs.encode_ratio(value, size, divisor.holds, forms[divisor][0].codec, noise)
+            elif idle is None:
+                parts = codec.encode(value, noise)
+            else:
+                parts = cast(codecs.ByteCode, codec).amend(value, noise, idle)
+            new.update({entry.key: part for entry, part in zip(form, parts, strict=True)})
+        if RESIDUAL in old:
+            new[PARAM], new[RESIDUAL] = rounding.split_weight(_for_each(param, old[PARAM]), info.dtypes[PARAM])
+        else:
+            new[PARAM] = param if self.rounding == "nearest" else rounded(PARAM, param)
+        return new
+
+    def _checked(self, result: object) -> tuple[Value, Mapping[str, Value]]:
+        declared = sorted([slot.name for slot in self.table.slots])
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            found = "something else"
+        elif sorted(result[1]) != declared:
+            found = f"the slots {sorted(result[1])}"
+        else:
+            return result
+        wanted = ", ".join(f"{name!r}: ..." for name in declared)
+        raise TraceError(
+            f"{type(self.rule).__name__}.update returned {found}. It must give the new parameter and "
+            f"every slot that slots() declares: write `return new_param, {{{wanted}}}`"
+        )
+
+
+def arithmetic_dtype(param: torch.dtype) -> torch.dtype:
+    return torch.float64 if param in (torch.float64, torch.complex128) else torch.float32
+
+
+def _declares_number(slot: Slot) -> bool:
+    """By identity, because a field that is 0 now may not be 0 at the next step."""
+    if slot.shared or slot.shape:
+        return False
+    if isinstance(slot.init, torch.Tensor):
+        return slot.init.numel() == 1
+    return slot.init is not Slot.init and not callable(slot.init)
+
+
+def _decoded(form: Form, stored: Mapping[str, Value]) -> Value:
+    parts, codec = [stored[entry.key] for entry in form], form[0].codec
+    return parts[0] if codec is None else codec.decode(*parts)
+
+
+def _for_each(value: Value, like: Value) -> Value:
+    """A rule may give one number for all elements."""
+    if isinstance(like, Node):
+        return graph.lift(value, Kind.FLOAT)
+    return value if isinstance(value, torch.Tensor) and value.shape == like.shape else torch.zeros_like(like) + value

@@ -1,0 +1,241 @@
+"""From a group's pipeline to the procedures that the back ends run."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from steepest.binding.operands import Operands
+from steepest.compiler import fields
+from steepest.compiler.clipping import GradSummary
+from steepest.compiler.cutting import Cutter
+from steepest.compiler.pipeline import Pipeline, TensorInfo, arithmetic_dtype
+from steepest.compiler.program import Program
+from steepest.formats.entries import EMA, EMA_SHARE, EMA_STEPS, GRAD, PARAM, STEP, Table
+from steepest.trace import graph, whole
+from steepest.trace.graph import Buffer, Kind, Level, Node, TraceError, Value
+
+_Dtypes = tuple[tuple[str, torch.dtype], ...]
+_LEVELS = {
+    Level.TENSOR: "one value",
+    Level.MATRIX: "a value for each matrix",
+    Level.ROW: "a value for each row",
+    Level.COLUMN: "a value for each column",
+    Level.ELEMENT: "a value for each element",
+    Level.OPAQUE: "a tensor of another shape",
+}
+
+
+class _Traces:
+    """The procedures of one structure, table and set of dtypes. Shapes that the rule does not tell apart share one."""
+
+    def __init__(self) -> None:
+        self.by_shape: dict[tuple[int, ...], tuple[Program, list[Value]]] = {}  # with `Settings._given_to_calls`
+        self.by_answers: dict[tuple[Hashable, ...], Program] = {}
+
+
+@functools.cache
+def _traces(kernel_key: Hashable, table: Table, dtypes: _Dtypes) -> _Traces:
+    return _Traces()
+
+
+class Settings:
+    """A group's pipeline in two parts: the structure, which selects a procedure, and the numbers that it reads."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.hyperparameters: list[Value] = []
+        self.kernel_key = fields.split(pipeline, self.hyperparameters)
+        self.clipping, self.differentiable = pipeline.clipping, pipeline.differentiable
+        self.table = pipeline.table
+        self._pipeline: Pipeline | None = pipeline
+        self._zeros: list[bool] | None = None
+        self._traces: dict[Hashable, _Traces] = {}
+        self._by_rows: dict[torch.Size, bool] = {}
+
+    @property
+    def pipeline(self) -> Pipeline:
+        if self._pipeline is None:
+            self._pipeline = fields.join(self.kernel_key, iter(self.hyperparameters).__next__)
+        return self._pipeline
+
+    def set_hyperparameters(self, start: int, hyperparameters: list[Value]) -> None:
+        self.hyperparameters[start : start + len(hyperparameters)] = hyperparameters
+        self._pipeline = self._zeros = None
+
+    def zeros(self) -> list[bool]:
+        """Whether each number is 0, which may turn a term off."""
+        if self._zeros is None:
+            self._zeros = [not isinstance(number, torch.Tensor) and not number for number in self.hyperparameters]
+        return self._zeros
+
+    def table_at(self, shape: Sequence[int]) -> Table:
+        return self.pipeline.at(shape).table if self.table.by_shape else self.table
+
+    def program(self, operands: Operands) -> Program:
+        """Raises if the rule is faulty, or cannot take this parameter."""
+        param, shape = operands.param, operands.whole_shape()
+        dtypes = tuple([pair for pair in operands.dtypes().items() if pair[0] not in self.table.shared])
+        program = self._program(self.table_at(shape), dtypes, shape, param.device)
+        if param.is_complex() and (program.asks_for_shape or not program.is_elementwise):
+            name = type(self.pipeline.rule).__name__
+            raise TypeError(f"{name} does not support complex parameters, and {operands.name} is {param.dtype}")
+        return program
+
+    def for_sparse_rows(self, operands: Operands) -> Program:
+        """The same, for a step of some of its rows. Their sums have at least 32 bits."""
+        if operands.dtypes()[GRAD].itemsize < 4:
+            operands = operands._replace(grad=torch.empty(0, dtype=torch.float32, device="cpu"))
+        is_quantized = self.table.has_codes(operands.state)
+        program = (self._for_blocks if is_quantized else self._for_rows).program(operands)
+        if self.can_step_rows(operands.param) and (program.is_elementwise or not (is_quantized or operands.shard)):
+            return program
+        raise RuntimeError(
+            f"{type(self.pipeline.rule).__name__} does not support the sparse gradient of {operands.name}, even with "
+            "lazy=True: with these settings its step needs more than the rows that were looked up. Use a dense one"
+        )
+
+    def can_step_rows(self, param: torch.Tensor) -> bool:
+        """Whether the rule's step of a row needs nothing of the others, or of the whole."""
+        if (shape := param.shape) not in self._by_rows:
+            program = self.outline(shape, param.device)
+            is_rowwise = program.is_elementwise or (len(shape) > 1 and program.is_rowwise)
+            self._by_rows[shape] = is_rowwise and self.pipeline.rule._can_be_lazy()
+        return self._by_rows[shape]
+
+    @functools.cached_property
+    def _for_rows(self) -> "Settings":
+        return Settings(dataclasses.replace(self.pipeline, by_rows=True))
+
+    @functools.cached_property
+    def _for_blocks(self) -> "Settings":
+        return Settings(dataclasses.replace(self.pipeline, by_rows=True, by_blocks=True))
+
+    def outline(self, shape: Sequence[int], device: torch.device) -> Program:
+        """That of any parameter of `shape`, but for how its tensors are stored."""
+        table = self.table_at(shape)
+        keys = [GRAD, PARAM, STEP, *(slot.name for slot in table.slots if not slot.shared)]
+        keys += [EMA, EMA_STEPS, EMA_SHARE] if table.averaged else []
+        return self._program(table, tuple([(key, torch.float32) for key in keys]), tuple(shape), device)
+
+    def traced_rule(self, shape: tuple[int, ...]) -> tuple[Node, dict[str, Node], dict[str, Node]]:
+        """The rule alone: the new parameter, the slots, and their new values."""
+        table, index = self.table_at(shape), itertools.count()
+
+        def update() -> tuple[Node, dict[str, Node], dict[str, Node]]:
+            pipeline: Pipeline = fields.join(self.kernel_key, lambda: graph.hyperparameter(next(index))).with_table(
+                table
+            )
+            keys = PARAM, GRAD, STEP, *(slot.name for slot in table.slots)
+            old = {key: graph.load(Buffer(key, torch.float32, pipeline.level(key))) for key in keys}
+            param, grad, step = map(old.pop, keys[:3])
+            param, slots = pipeline.rule.update(param, grad, dict(old), step)
+            return param, old, {name: value for name, value in slots.items() if isinstance(value, Node)}
+
+        trial = functools.partial(self._trial, shape, torch.float32, torch.device("cpu"))
+        return graph.within(graph.Trace(shape, torch.float32, trial), update)
+
+    def _program(self, table: Table, dtypes: _Dtypes, shape: tuple[int, ...], device: torch.device) -> Program:
+        if (table, dtypes) not in self._traces:  # the structure is slow to hash
+            self._traces[table, dtypes] = _traces(self.kernel_key, table, dtypes)
+        known = self._traces[table, dtypes]
+        if program := known.by_answers.get(()):
+            return program
+        program, hyperparameters = known.by_shape.get(shape, (None, None))
+        if program is None or hyperparameters != self._given_to_calls(program):
+            dtype = arithmetic_dtype(dict(dtypes)[PARAM])
+            trace = graph.Trace(shape, dtype, lambda: self._trial(shape, dtype, device))
+            program = graph.within(trace, lambda: _traced(self.kernel_key, table, dtypes, known))
+            known.by_shape[shape] = program, self._given_to_calls(program)
+        return program
+
+    def _given_to_calls(self, program: Program) -> list[Value]:
+        """The numbers that may decide what a whole function returns."""
+        return [
+            self.hyperparameters[i]
+            for i in program.call_hyperparameters
+            if not isinstance(self.hyperparameters[i], torch.Tensor)
+        ]
+
+    def _trial(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> list[Any]:
+        """What the rule's whole functions return at a first step. Tensors without memory do for most functions."""
+        one = functools.partial(torch.ones, (), dtype=torch.float64, device="cpu")
+        generator = torch.Generator().manual_seed(0)
+
+        def first(pipeline: Pipeline, key: str, init: Value, device: torch.device) -> torch.Tensor:
+            if pipeline.level(key) is Level.TENSOR:
+                return one()
+            own = pipeline.shape(key, shape, shape)
+            if device.type == "meta" or not callable(init):
+                return torch.zeros(own, dtype=dtype, device=device) + (init if isinstance(init, float | int) else 0)
+            return torch.randn(own, dtype=dtype, device="cpu", generator=generator).to(device)
+
+        def update(device: torch.device) -> None:
+            hyperparameters = iter(
+                [one() if isinstance(number, torch.Tensor) else number for number in self.hyperparameters]
+            )
+            pipeline: Pipeline = fields.join(self.kernel_key, hyperparameters.__next__).at(shape)
+            slots = pipeline.rule.slots()
+            state = {
+                slot.name: first(pipeline, slot.name, slots[slot.name].init, device) for slot in pipeline.table.slots
+            }
+            param, grad, step = (first(pipeline, key, torch.randn, device) for key in (PARAM, GRAD, STEP))
+            pipeline.rule.update(param, grad, state, step)
+
+        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableFuncTorch():
+            try:
+                return whole.results_of(lambda: update(torch.device("meta")))
+            except Exception:  # it reads a value, or uses a tensor of its own
+                return whole.results_of(lambda: update(device))
+
+
+def _traced(kernel_key: Hashable, table: Table, dtypes: _Dtypes, known: _Traces) -> Program:
+    trace, index = graph.active(), itertools.count()
+    pipeline: Pipeline = fields.join(kernel_key, lambda: graph.hyperparameter(next(index))).with_table(table)
+    own = [Buffer(name, dtype, pipeline.level(name)) for name, dtype in dtypes]
+    buffers = {buffer.name: buffer for buffer in own}
+    buffers |= {name: Buffer(name, torch.float64, Level.TENSOR) for name in table.shared}
+    stats = GradSummary(*map(graph.shared, range(len(GradSummary._fields))))
+    stats = stats._replace(norm=graph.own_norm()) if pipeline.clipping.by_tensor else stats
+    old = {name: graph.load(buffer) for name, buffer in buffers.items()}
+    info = TensorInfo({name: buffer.dtype for name, buffer in buffers.items()}, graph.seed(), graph.index())
+    new, skip = pipeline(old, stats, info)
+    if (answers := tuple(trace.answers)) not in known.by_answers:
+        stores = {buffers[name]: _checked(pipeline, buffers[name], value) for name, value in new.items()}
+        shared_stores = {name: stores.pop(buffers[name]) for name in table.shared}
+        _check_shared(pipeline, shared_stores)
+        known.by_answers[answers] = Cutter(trace, own, table.shared, skip).cut(stores, shared_stores)
+    return known.by_answers[answers]
+
+
+def _checked(pipeline: Pipeline, buffer: Buffer, value: Value) -> Node:
+    """`value` as a node that `buffer` can hold."""
+    rule = type(pipeline.rule).__name__
+    if buffer.level is Level.OPAQUE:
+        if not (isinstance(value, Node) and (value.op == "result" or value.detail == buffer)):
+            raise TraceError(
+                f"the slot {buffer.name!r} of {rule} has a shape of its own, so its new value must be what an "
+                "@ops.whole function returns, or the old one"
+            )
+        return value
+    node = value if isinstance(value, Node) and value.kind is Kind.BITS else graph.lift(value, Kind.FLOAT)
+    if node.level & ~buffer.level:
+        declared = "shared" if buffer.name in pipeline.table.shared else "reduced" if buffer.level else "scalar"
+        raise TraceError(
+            f"the {declared} slot {buffer.name!r} of {rule} holds {_LEVELS[buffer.level]}, and is given "
+            f"{_LEVELS[node.level]}. Reduce that first, as with ops.mean, or drop {declared}"
+            + ("" if buffer.level else "=True")
+        )
+    return node
+
+
+def _check_shared(pipeline: Pipeline, stores: Mapping[str, Node]) -> None:
+    for name, value in stores.items():
+        for node in graph.ordered([value], enter=lambda node: node.op != "total"):
+            if node.op in ("reduce", "result", "size") or (node.op == "load" and node.detail.name not in stores):
+                raise TraceError(
+                    f"the shared slot {name!r} of {type(pipeline.rule).__name__} is given a value that differs from "
+                    "parameter to parameter, as even step does. Compute it from ops.total, the fields and shared slots"
+                )

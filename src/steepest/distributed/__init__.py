@@ -1,0 +1,1 @@
+"""Shards, replicas and the collectives between them."""

@@ -1,0 +1,102 @@
+"""Sums over all ranks, such as the gradients' norm, in which each element counts once."""
+
+import math
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from steepest.backends.torch.norms import moved
+from steepest.distributed import fsdp, shards
+from steepest.trace.graph import Level
+
+
+def _pieces(param: Any) -> int:
+    """How many different shards the parameter has."""
+    return shards.Shard(param).pieces(Level.ELEMENT) if shards.is_sharded(param) else 1
+
+
+class Ranks:
+    """Sorts parameters into buckets, by their number of shards.
+
+    A rank's squares, each times that number, have the whole sum for their mean over the mesh. So copies are averaged,
+    plain tensors among them, and all ranks agree even on an inf that one of them has.
+
+    It is made from all the parameters, with a gradient or not, so every rank makes the same calls.
+    """
+
+    def __init__(self, params: Sequence[Any], norm_group: Any) -> None:
+        self._buckets = {pieces: bucket for bucket, pieces in enumerate(dict.fromkeys(map(_pieces, params)) or [1])}
+        self.buckets = len(self._buckets)
+        meshes = list(dict.fromkeys(param.device_mesh for param in filter(shards.is_sharded, params)))
+        groups = [mesh.get_group(axis) for mesh in meshes for axis in range(mesh.ndim) if mesh.size(axis) > 1]
+        by_members = {tuple(torch.distributed.get_process_group_ranks(group)): group for group in groups}
+        self._groups = [*by_members.values(), *([] if norm_group is None else [norm_group])]
+        self._members = math.prod(map(len, by_members))
+        self.params = params
+        # Offloaded shards are not where their group can reduce, and a rank of ZeroRedundancyOptimizer may have none.
+        device_type = meshes[0].device_type if meshes else device_type_of(norm_group, params)
+        devices = (param.device for param in params if param.device.type == device_type)
+        self.device = next(devices, torch.device(device_type))
+
+    @staticmethod
+    def of(params: Sequence[torch.Tensor], norm_group: Any) -> "Ranks | None":
+        """None where this process has all there is."""
+        norm_group = fsdp.norm_group(params) if norm_group is None else norm_group
+        return Ranks(params, norm_group) if norm_group is not None or any(map(shards.is_sharded, params)) else None
+
+    def bucket(self, param: torch.Tensor) -> int:
+        return self._buckets[_pieces(param)]
+
+    def total(self, norms: Sequence[torch.Tensor]) -> torch.Tensor:
+        """From this rank's norm for each bucket: an all-reduce of one number for each mesh dimension."""
+        pairs = zip(norms, self._buckets, strict=True)
+        total, *others = (moved(norm, self.device).square() * self.weight(pieces) for norm, pieces in pairs)
+        total = sum(others, total)
+        self.add_up(total)
+        return total.sqrt()
+
+    def wholes(self, norms: Mapping[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        return whole_norms(self.params, norms)
+
+    def shard(self, index: int) -> shards.Shard | None:
+        return shards.Shard(self.params[index]) if shards.is_sharded(self.params[index]) else None
+
+    def weight(self, pieces: int) -> float:
+        return pieces / self._members
+
+    def add_up(self, values: torch.Tensor) -> None:
+        for group in self._groups:
+            torch.distributed.all_reduce(values, group=group)
+
+
+def group_of_zero() -> Any:
+    """That of the `ZeroRedundancyOptimizer` which is building an optimizer now. It tells that one nothing of it."""
+    zero: Any = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)
+    for frame, _ in traceback.walk_stack(None) if zero else ():
+        if frame.f_code is zero._init_local_optimizer.__code__:
+            return frame.f_locals["self"].process_group
+    return None
+
+
+def whole_norms(params: Sequence[Any], norms: Mapping[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+    """By index, the norm of each whole gradient, from that of this rank's part."""
+    wholes, by_cuts = dict(norms), defaultdict(list)
+    for index in shards.sharded_indices(params):  # with a gradient or not, so that every rank makes the same calls
+        by_cuts[tuple(shards.Shard(params[index]).groups().values())].append(index)
+    for groups, indices in by_cuts.items():
+        device = torch.device(params[indices[0]].device_mesh.device_type)
+        squares = torch.stack([moved(norms.get(index, torch.zeros(())), device) for index in indices]).square()
+        for group in groups:
+            torch.distributed.all_reduce(squares, group=group)
+        wholes |= {index: norm for index, norm in zip(indices, squares.sqrt(), strict=True) if index in norms}
+    return wholes
+
+
+def device_type_of(group: Any, params: Sequence[torch.Tensor]) -> str:
+    if "nccl" in torch.distributed.get_backend(group):
+        return "cuda"
+    return params[0].device.type if params else "cpu"

@@ -1,0 +1,142 @@
+"""The state of a sharded parameter, which is sharded alike; and codes that were made under another sharding."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from steepest.distributed import shards
+from steepest.distributed.shards import is_sharded
+from steepest.formats import quantizing
+from steepest.formats.entries import Entry, Form, Table
+from steepest.tensors import layout
+from steepest.trace.graph import Level
+
+_CUT_ALIKE = (Level.ELEMENT, Level.ROW, Level.COLUMN)
+
+
+def shards_of(param: Any, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """For a watch: the tensors behind the entries. One that is cut in another way than `param` stays a `DTensor`."""
+    if not is_sharded(param):
+        return state
+    lie_alike, shape = shards.lie_alike, param.shape
+    return {
+        key: shards.local(value) if lie_alike(param, value) or getattr(value, "shape", shape) != shape else value
+        for key, value in state.items()
+    }
+
+
+def to_local(name: str, param: Any, state: Mapping[str, Any], table: Table) -> Mapping[str, Any]:
+    """This rank's part of each entry. A whole tensor, as from a checkpoint of one process, is cut to fit."""
+    entries = {}
+    for key, value in _without_foreign_blocks(name, param, state, table).items():
+        level = table.entries[key].level if is_sharded(param) and isinstance(value, torch.Tensor) else None
+        if level is not None and (entry := table.entries[key]).span:
+            row = shards.cut(value, param.device_mesh, _flat_layout(param, entry)[1])
+            value = row.view(-1)[: entry.length(shards.local(param).numel())].view(
+                entry.shape(shards.local(param).shape)
+            )
+        elif level in _CUT_ALIKE:
+            value = shards.Shard(param).cut(value, level) if value.shape == level.shape(param.shape) else value
+        else:
+            value = _whole(value)
+        entries[key] = value
+    return entries
+
+
+def from_local(param: Any, entries: Mapping[str, torch.Tensor], table: Table) -> dict[str, torch.Tensor]:
+    """The reverse of `to_local`. Scalars and opaque slots stay plain tensors, the same on every rank."""
+    if not is_sharded(param):
+        return dict(entries)
+    state = dict(entries)
+    for key, value in entries.items():
+        level = table.entries[key].level
+        if table.entries[key].span:
+            shape, placements = _flat_layout(param, table.entries[key])
+            value = torch.nn.functional.pad(value.flatten(), (0, shape[-1] - value.numel())).view(
+                *[1] * (len(shape) - 1), -1
+            )
+            state[key] = shards.joined(param, value, shape, layout.dense_strides(shape, range(len(shape))), placements)
+        elif level in _CUT_ALIKE:
+            whole = level.shape(param.shape)
+            stride = (
+                param.stride() if level is Level.ELEMENT else layout.dense_strides(whole, layout.memory_order(param))
+            )
+            state[key] = shards.joined(param, value, whole, stride, shards.placements_at(param, level))
+    return state
+
+
+def _flat_layout(param: Any, entry: Entry) -> tuple[torch.Size, list[Any]]:
+    """The shape and placements of a sharded slot's scales, or of its 4-bit codes: a padded row for each shard.
+
+    Blocks lie within a shard, so they mean nothing under another sharding. The leading dimensions spell the
+    sharding out, so that a checkpoint of another one cannot have the same shape. Each row has a spare entry, or
+    torch would broadcast slices of one process's scales into them; and one more for each cut that is strided.
+    """
+    from torch.distributed.tensor import Replicate, Shard
+
+    mesh, leading, longest, spare = param.device_mesh, list[int](), [], 1
+    placements: list[Any] = [Replicate()] * mesh.ndim
+    for dim, size in enumerate(param.shape):
+        cuts = [axis for axis, placement in enumerate(param.placements) if getattr(placement, "dim", None) == dim]
+        for axis in cuts:
+            placements[axis] = Shard(len(leading))
+            leading.append(mesh.size(axis))
+            size = -(-size // mesh.size(axis))
+            spare += type(param.placements[axis]) is not Shard
+        leading += [] if cuts else [1]
+        longest.append(size)
+    return torch.Size([*leading, entry.length(math.prod(longest)) + spare]), placements
+
+
+def _whole(value: Any) -> Any:
+    return value.full_tensor() if is_sharded(value) else value
+
+
+def _without_foreign_blocks(name: str, param: Any, state: Mapping[str, Any], table: Table) -> Mapping[str, Any]:
+    """`state`, with the slots that were coded under another sharding decoded."""
+    for slot in sorted(table.slots, key=lambda slot: slot.divisor is not None):  # a divisor comes first
+        form = table.found(slot, state)
+        if not (form and form[0].codec and all(isinstance(state.get(entry.key), torch.Tensor) for entry in form)):
+            continue
+        scales = state[form[1].key]
+        if scales.shape != _flat_layout(param, form[1])[0] if is_sharded(param) else scales.ndim > 1:
+            parts = [_whole(state[entry.key]).to(shards.local(param).device) for entry in form]
+            value = _decoded(name, form, parts, param.shape)
+            if (divisor := form[0].divisor) and divisor.name in state:
+                value *= quantizing.unit(form, _whole(state[divisor.name]).to(value.device))
+            state = {key: state[key] for key in state.keys() - {entry.key for entry in form}} | {slot.name: value}
+    return state
+
+
+def _decoded(name: str, form: Form, parts: list[torch.Tensor], shape: torch.Size) -> torch.Tensor:
+    """A whole slot in float32, shard by shard as the shape of its scales spells them out."""
+    counts = parts[1].shape[:-1] or (1,) * len(shape)
+    if len(counts) != len(shape):
+        raise ValueError(
+            f"the coded state of {name} was saved under another sharding, which cut one dimension twice, and its "
+            "blocks cannot be cut anew. Resume under the old sharding, load the optimizer's state_dict() into one "
+            "with state_dtype=torch.float32, and save that: it can be resharded"
+        )
+    value = torch.empty(shape, dtype=torch.float32, device=parts[0].device)
+    lengths = [-(-size // count) for size, count in zip(shape, counts, strict=True)]
+    for entry, part in zip(form, parts, strict=True):
+        if entry.span and parts[1].ndim > 1:
+            fits = part.shape[:-1] == counts and 0 < part.shape[-1] - entry.length(math.prod(lengths)) <= len(shape) + 1
+        else:
+            fits = part.shape == entry.shape(shape)
+        if not fits:
+            raise ValueError(
+                f"{name} has shape {tuple(shape)}, which its {entry.key!r} of {tuple(part.shape)} does not fit"
+            )
+    for shard in itertools.product(*map(range, counts)):
+        own = tuple(slice(index * length, (index + 1) * length) for index, length in zip(shard, lengths, strict=True))
+        if size := value[own].numel():
+            coded = [
+                part.reshape(*counts, -1)[shard][: entry.length(size)] if entry.span else part[own]
+                for entry, part in zip(form, parts, strict=True)
+            ]
+            value[own] = quantizing.decoded(form, coded, value[own].shape, torch.float32)
+    return value

@@ -1,0 +1,1 @@
+"""How state is stored: its entries, quantization, rounding and the average."""

@@ -1,0 +1,144 @@
+"""The table of a parameter's entries: which keys its state may have, and what each one is."""
+
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from steepest.formats import codecs
+from steepest.formats.codecs import Codec
+from steepest.rules import Slot
+from steepest.rules.base import INT4
+from steepest.trace.graph import BLOCK, Level, TraceError
+
+PARAM, GRAD = "<param>", "<grad>"  # beside the keys of the state, which no slot can then collide with
+STEP, RESIDUAL = "step", "param_residual"
+EMA, EMA_STEPS, EMA_SHARE, EMA_TIME, EMA_ROWS = "ema", "ema_started", "ema_share", "ema_time", "ema_rows"
+"""`engine.average` explains these."""
+AVERAGE = (EMA, EMA_STEPS, EMA_SHARE, EMA_TIME, EMA_ROWS)
+TRAINING_WEIGHTS = "training_weights"
+"""Has a parameter's own weights while the model holds an average."""
+UNSTARTED = -0.0
+"""The count of state that was made for a step that may be skipped. Only the device learns whether it was, so the
+sign tells the next step, also after a resume, to take the slots' first values from the fields as they are then."""
+
+
+class SlotSpec(NamedTuple):
+    """What storage depends on, of a `Slot`."""
+
+    name: str
+    level: Level
+    holds: str
+    narrowest: torch.dtype
+    shared: bool
+    by_shape: bool  # whether a parameter has it, or in which shape, depends on the parameter's
+    divisor: str | None  # the slot that the rule divides it by
+
+    @staticmethod
+    def of(name: str, slot: Slot, divisor: str | None) -> "SlotSpec":
+        level, narrowest = Level.TENSOR if slot.scalar or slot.shared else Level.ELEMENT, slot._narrowest
+        if slot.reduced or slot.shape:  # these are small, or go into decompositions
+            level, narrowest = Level.ELEMENT.without(slot.reduced) if slot.reduced else Level.OPAQUE, torch.float32
+        by_shape = bool(slot.reduced or slot.shape or slot.when)
+        return SlotSpec(name, level, slot.holds or "signed", narrowest, slot.shared, by_shape, divisor)
+
+    @property
+    def scalar(self) -> bool:
+        return self.level is Level.TENSOR
+
+
+class Entry(NamedTuple):
+    """One key of a parameter's state."""
+
+    key: str
+    level: Level  # whether it has a value for each element, row, column or block, or one for all
+    dtype: torch.dtype | None = None  # None: a float, whose width follows the parameter and the options
+    codec: Codec | None = None  # None: it holds its values as they are
+    divisor: SlotSpec | None = None  # its codes are of the slot's values over the `codecs.unit` of this one's
+
+    @property
+    def span(self) -> int:
+        """For how many elements, in row-major order, each of its values stands, if for several. Else 0."""
+        return BLOCK if self.level is Level.BLOCK else 2 if self.dtype == torch.uint8 else 0
+
+    def length(self, elements: int) -> int:
+        """How many values it has, if it has a `span`."""
+        return -(-elements // self.span)
+
+    def shape(self, param: torch.Size) -> tuple[int, ...]:
+        """Of a coded one. Pairs keep the parameter's rows where they can, so that another's state does not fit."""
+        if self.span == 2 and param and param[-1] % 2 == 0:
+            return (*param[:-1], param[-1] // 2)
+        return (self.length(param.numel()),) if self.span else tuple(param)
+
+
+Form = tuple[Entry, ...]
+"""The entries that hold one slot in one format. Those of a codec are in the order of its arguments."""
+
+
+class Table:
+    """The entries of one rule under one set of options, in every format. Equal tables are one object."""
+
+    def __init__(self, slots: tuple[SlotSpec, ...], averaged: bool) -> None:
+        self.slots, self.averaged = slots, averaged
+        self.by_shape = any(slot.by_shape for slot in slots)
+        self.shared = tuple([slot.name for slot in slots if slot.shared])
+        self._forms = _forms(slots)
+        listed = [
+            Entry(STEP, Level.TENSOR),
+            *(entry for forms in self._forms.values() for form in forms.values() for entry in form),
+            Entry(EMA, Level.ELEMENT),
+            *(Entry(key, Level.TENSOR) for key in (EMA_STEPS, EMA_SHARE, EMA_TIME)),
+            Entry(RESIDUAL, Level.ELEMENT, torch.int16),
+        ]
+        keys = [entry.key for entry in listed]
+        for slot in slots:
+            if keys.count(slot.name) > 1 or slot.name in (EMA_ROWS, TRAINING_WEIGHTS):
+                raise TraceError(f"a rule names a slot {slot.name!r}, which is reserved: rename it")
+        self.entries = {entry.key: entry for entry in listed if averaged or entry.key not in AVERAGE}
+
+    @staticmethod
+    def of(slots: tuple[SlotSpec, ...], averaged: bool) -> "Table":
+        return (Table if torch.compiler.is_compiling() else _interned)(slots, averaged)
+
+    def form(self, slot: SlotSpec, dtype: torch.dtype) -> Form:
+        """How `slot` is stored in `dtype`."""
+        forms = self._forms[slot.name]
+        return forms.get(dtype, forms[None])
+
+    def forms(self, slot: SlotSpec) -> list[Form]:
+        return list(self._forms[slot.name].values())
+
+    def found(self, slot: SlotSpec, state: Mapping[str, object]) -> Form:
+        """The form in which `state` has `slot`, or some of it; empty if it has none."""
+        for form in self._forms[slot.name].values():
+            for entry in form:
+                if state.get(entry.key) is not None:
+                    return form
+        return ()
+
+    def has_codes(self, state: Mapping[str, object]) -> bool:
+        return any(key in self.entries and self.entries[key].codec for key in state)
+
+
+_interned = functools.cache(Table)
+
+
+def _forms(slots: tuple[SlotSpec, ...]) -> dict[str, dict[torch.dtype | None, Form]]:
+    """Each slot's, by the `state_dtype` that selects it; under None the plain one."""
+    forms: dict[str, dict[torch.dtype | None, Form]] = {x.name: {None: (Entry(x.name, x.level),)} for x in slots}
+    quantizable = [slot for slot in slots if slot.level is Level.ELEMENT and slot.holds != "exact"]
+    divisors = {slot.name: slot for slot in quantizable if slot.holds != "signed"}
+    ratios = {x.name: divisors[x.divisor] for x in quantizable if x.holds == "signed" and x.divisor in divisors}
+    is_coarse = any(x.holds == "signed" and x.narrowest == INT4 and x.name not in ratios for x in quantizable)
+    nibbles = codecs.CAUTIOUS_NIBBLES if is_coarse else codecs.NIBBLES
+    for slot in quantizable:
+        divisor = ratios.get(slot.name)
+        forms[slot.name][torch.int8] = _quantized(slot, codecs.BYTES[slot.holds], None)
+        forms[slot.name][INT4] = _quantized(slot, codecs.RATIO if divisor else nibbles[slot.holds], divisor)
+    return forms
+
+
+def _quantized(slot: SlotSpec, codec: Codec, divisor: SlotSpec | None) -> Form:
+    return tuple([Entry(slot.name + suffix, level, dtype, codec, divisor) for suffix, level, dtype in codec.parts])

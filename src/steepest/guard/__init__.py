@@ -1,0 +1,1 @@
+"""Tells whether a plan still fits its tensors."""

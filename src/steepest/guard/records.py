@@ -1,0 +1,44 @@
+"""What is remembered of a parameter's tensors from step to step, and what a scan of them is asked to do."""
+
+import enum
+
+
+class ScanField(enum.IntEnum):
+    """The words that a scan is given, and that it answers in."""
+
+    LEARNING = 0  # 1: record the rows marked NEW. 0: compare those that are WATCHED
+    RECORDS = enum.auto()  # the address of the Row words
+    TENSORS = enum.auto()  # the address of the Tensor words: for each row the gradient, the parameter, then the state
+    TENSORS_IN_RECORD = enum.auto()
+    TENSOR_LENGTH = enum.auto()
+    GRADS = enum.auto()  # where to write each row's gradient's address, or 0 if it has none or has changed
+    CHANGED = enum.auto()  # where to list the rows that have a gradient and do not match their record
+    CHANGED_COUNT = enum.auto()
+    MOVED = enum.auto()  # set when a parameter or its state is found at another address
+    MATCHES = enum.auto()  # scratch
+
+
+class Status(enum.IntEnum):
+    UNKNOWN = 0
+    NEW = enum.auto()
+    WATCHED = enum.auto()
+
+
+class RecordField(enum.IntEnum):
+    STATUS = 0
+    STATE_INDEX = enum.auto()  # in the lists of owners and states
+    STATE_LENGTH = enum.auto()  # of the state's dict, the user's own keys included
+    TENSOR_COUNT = enum.auto()
+
+
+class TensorField(enum.IntEnum):
+    KEY = 0  # the id of its key in the state
+    ITEMSIZE = enum.auto()
+    ADDRESS = enum.auto()
+    EXTENT = enum.auto()  # the bytes from its first element to the end of its last
+    PYTHON_TYPE = enum.auto()
+    DISPATCH_KEYS = enum.auto()
+    DTYPE_AND_DEVICE = enum.auto()
+    DELETER = enum.auto()  # another one means that the memory has become copy-on-write
+    NDIM = enum.auto()
+    DIMS = enum.auto()  # from here on, a size and a stride for each

@@ -1,0 +1,1 @@
+"""The plan, and the list of actions that is its step."""

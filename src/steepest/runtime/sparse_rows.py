@@ -1,0 +1,86 @@
+"""Checks a sparse gradient's indices, puts them in order, and adds up repeats."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch._subclasses import FakeTensor
+
+from steepest.backends.sparse_rows import SparseRows
+from steepest.backends.torch.norms import as_real
+from steepest.compiler.pipeline import arithmetic_dtype
+from steepest.tensors import layout
+
+
+def has_rows(grad: torch.Tensor) -> bool:
+    """Whether the other functions here can take it."""
+    return bool(grad.sparse_dim() and grad.numel()) and not (grad.is_meta or isinstance(grad, FakeTensor))
+
+
+def of(name: str, grad: torch.Tensor, memory: list[torch.Tensor] | None = None) -> SparseRows:
+    """On a CPU it raises for an index outside the table. Elsewhere it does not wait to find that out.
+
+    Args:
+        memory: For the compiled sort, which is not used without it.
+    """
+    indices, values = grad._indices(), grad._values()
+    lengths = (*grad.shape,)[: grad.sparse_dim()]  # a slice of a Size is slow
+    if not (layout.fits_its_storage(indices) and layout.fits_its_storage(values)):
+        raise RuntimeError(f"the memory of the sparse gradient of {name} has been freed")
+    if values.ndim != 2 or values.is_complex() or values.is_neg():
+        values = as_real(values.resolve_neg())
+        values = values.reshape(len(values), math.prod(values.shape[1:]))
+    if grad.is_cpu:
+        if memory is not None and (found := _native_sort()(indices, lengths, memory)):
+            return SparseRows(*found, values.contiguous())
+        _check(name, indices, lengths)
+    return SparseRows(*keys_and_order(indices, lengths), values.contiguous())
+
+
+@functools.cache
+def _native_sort() -> Callable[..., tuple[torch.Tensor, torch.Tensor] | None]:
+    from steepest.backends.llvm import sort  # LLVM is slow to load
+
+    return sort.keys_and_order
+
+
+def _check(name: str, indices: torch.Tensor, lengths: Sequence[int]) -> None:
+    for dim, (own, length) in enumerate(zip(indices, lengths, strict=True)):
+        for index in own[(own < 0) | (own >= length)][:1].tolist():
+            raise IndexError(
+                f"the sparse gradient of {name} has the index {index} in dimension {dim}, whose length is {length}"
+            )
+
+
+def flattened(indices: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
+    """Each lookup's row."""
+    keys = indices[0]
+    for more, length in zip(indices[1:], lengths[1:], strict=True):
+        keys = keys * length + more
+    return keys
+
+
+def keys_and_order(indices: torch.Tensor, lengths: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `SparseRows` has them, by tensor operations."""
+    keys = flattened(indices, lengths)
+    for own, length in zip(indices, lengths, strict=True):
+        keys = torch.where((own >= 0) & (own < length), keys, math.prod(lengths))
+    return keys.sort(stable=True)
+
+
+def summed(name: str, grad: torch.Tensor, lookups: SparseRows) -> torch.Tensor:
+    """`grad` coalesced, in 32 bits or more. This waits for a GPU, so it raises there too."""
+    lengths, dense = grad.shape[: grad.sparse_dim()], grad.shape[grad.sparse_dim() :]
+    keys, counts = lookups.keys.unique_consecutive(return_counts=True)
+    if not grad.is_cpu and len(keys) and keys[-1] == math.prod(lengths):
+        _check(name, grad._indices(), lengths)
+    if grad.requires_grad and torch.is_grad_enabled():
+        return grad.coalesce()
+    values = lookups.values.to(arithmetic_dtype(grad.dtype))
+    values = torch.nn.functional.embedding_bag(lookups.order, values, counts.cumsum(0) - counts, mode="sum")
+    values = torch.view_as_complex(values.view(-1, *dense, 2)) if grad.is_complex() else values.view(-1, *dense)
+    indices = keys[None] if len(lengths) == 1 else torch.stack(torch.unravel_index(keys, lengths))
+    return torch.sparse_coo_tensor(
+        indices, values, grad.shape, device=grad.device, is_coalesced=True, check_invariants=False
+    )

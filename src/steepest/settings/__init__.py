@@ -1,0 +1,1 @@
+"""The keywords that every optimizer takes, and how they are read."""

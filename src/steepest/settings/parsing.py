@@ -1,0 +1,85 @@
+"""Arguments as a configuration file gives them: `"1e-3"` for a number, a list for a tuple, `"bfloat16"` for a dtype."""
+
+import contextlib
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from steepest.rules import Rule
+from steepest.settings.options import Options, nearest
+
+Class = TypeVar("Class", bound=type)
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+_OPTIONS = (*Options.__annotations__, "foreach", "capturable", "differentiable", "fused")
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": None, "null": None}
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_SHARED = "Keyword Args:"
+
+
+def parsed(value: Any) -> Any:
+    if not isinstance(value, str):
+        return tuple(map(parsed, value)) if isinstance(value, Sequence) else value
+    word = value.strip().lower()
+    if word[:1] + word[-1:] in ("()", "[]") and word.count(word[0]) == 1:  # to YAML, Python's tuple is a string
+        word = word[1:-1] + ","
+    if "," in word and not {*word} & {*"()[]"}:
+        return parsed(word.rstrip(", ").split(","))
+    with contextlib.suppress(ValueError):
+        return int(word) if word.isdigit() else float(word)
+    dtype = _DTYPES.get(word) or vars(torch).get(word.removeprefix("torch."))
+    return dtype if isinstance(dtype, torch.dtype) else _WORDS.get(word, word)
+
+
+def _has_text(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, Sequence) and any(isinstance(each, str) for each in value))
+
+
+def texts_in(settings: Mapping[str, Any], rule: type[Rule], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the options and the rule's numbers that are given as text, parsed. Other keys may be meant as text."""
+    found = {}
+    for name in [
+        name for name in settings.keys() & {*_OPTIONS, *rule.__dataclass_fields__} if _has_text(settings[name])
+    ]:
+        meant, field = parsed(settings[name]), rule.__dataclass_fields__.get(name)
+        if field is not None:
+            may_be_text = isinstance(defaults.get(name, field.default), str) or re.search(r"\bstr\b", str(field.type))
+            if may_be_text or _has_text(meant):
+                continue
+        found[name] = meant
+    return found
+
+
+def takes_text(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Result:
+        return function(*map(_meant, args), **{name: _meant(value) for name, value in kwargs.items()})
+
+    return wrapper
+
+
+def _meant(value: Any) -> Any:
+    return parsed(value) if _has_text(value) else value
+
+
+def configurable(cls: Class) -> Class:
+    """Let one of our classes take every argument as text, and let `help()` show the options that all share."""
+    init = takes_text(cls.__init__)  # type: ignore[misc]
+    known = [name for name in (*inspect.signature(cls).parameters, *_OPTIONS) if name != "options"]
+
+    @functools.wraps(init)
+    def __init__(self: object, *args: Any, **kwargs: Any) -> None:
+        for name in kwargs.keys() - known:  # the base class would take any field of the rule
+            raise TypeError(f"{type(self).__name__} takes no option {name!r}; {nearest(name, known)}")
+        init(self, *args, **kwargs)
+
+    cls.__init__ = __init__  # type: ignore[misc]
+    if cls.__doc__:
+        base = next(each for each in reversed(cls.__mro__) if _SHARED in (each.__doc__ or ""))
+        shared = inspect.cleandoc(base.__doc__ or "").partition(_SHARED)[2]
+        cls.__doc__ = f"{inspect.cleandoc(cls.__doc__)}\n\n{_SHARED}{shared}"
+    return cls

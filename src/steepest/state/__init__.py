@@ -1,0 +1,1 @@
+"""Makes, checks and converts a parameter's state."""

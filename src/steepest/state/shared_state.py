@@ -1,0 +1,33 @@
+"""Shared slots in an optimizer's state: every parameter's state holds the same tensor.
+
+So each kind of checkpoint has them, and a parameter that gets no gradient for a while cannot hold an old value.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from steepest.compiler.pipeline import Pipeline
+from steepest.formats.entries import STEP
+from steepest.state import forms
+
+
+def united(
+    states: Sequence[Any], names: Sequence[str], pipeline: Pipeline, device: torch.device
+) -> dict[str, torch.Tensor]:
+    """The tensor of each of these slots, which all of `states` then hold."""
+    slots = {}
+    for name in names:
+        holders = [own for own in states if own.get(name) is not None]
+        found = holders[0][name] if holders else None
+        if any(own[name] is not found for own in holders):
+            # Loading or moving the state makes copies. After a partial load, some have not seen the run.
+            found = max(holders, key=lambda own: float(own.get(STEP, 0)))[name]
+        if not isinstance(found, torch.Tensor):
+            first = forms.first_shared(name, pipeline, device)
+            found = first if found is None else first.fill_(found)
+        slots[name] = found
+    for own in states:
+        own.update(slots)
+    return slots

@@ -1,0 +1,1 @@
+"""Helpers for torch's tensors and devices. They know nothing of optimizers."""

@@ -1,0 +1,1 @@
+"""Records what a rule does, as a graph."""

@@ -1,0 +1,129 @@
+"""What a back end is given to run: one pass over a tensor."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from steepest.trace.graph import Buffer, Level, Node, ordered
+
+IDENTITY = {"sum": 0.0, "squares": 0.0, "max": float("-inf")}
+"""The kinds of reduction, each with its result for no elements."""
+
+
+class Reduction(NamedTuple):
+    result: Buffer  # of float64: one number, or one for each row or column
+    kind: str
+    operand: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """A pass, split into a prologue that runs once a tensor and a body that runs on each element.
+
+    The prologue writes only coefficients. Its scalar results are stored with the tensor's first chunk,
+    so a step that is interrupted between the two has changed nothing.
+
+    The body sees a column of the level ROW or COLUMN as if each value stood at every element of its row or column.
+    With `dims`, it takes the elements in row-major order, and finds those of its `strided` columns by their strides.
+    A row that has no gradient is left out, and the results of its reductions are `IDENTITY`.
+    """
+
+    buffers: tuple[Buffer, ...]  # the first is the gradient
+    stores: Mapping[Buffer, Node]  # a float is rounded to nearest; of an integer, the low bits are stored as they are
+    skip: Node | None  # when true, nothing is stored
+    dtype: torch.dtype  # of the body's arithmetic
+    reductions: tuple[Reduction, ...] = ()
+    copies: Mapping[Buffer, Buffer] = field(default_factory=dict)  # to each from which, together with the stores
+    unless: Mapping[Buffer, Node] = field(default_factory=dict)  # coefficients that, when true, leave one store out
+    dims: int = 0  # how many lengths and strides a row has for the gradient and the parameter. 0: they lie as the rest
+
+    @functools.cached_property
+    def body(self) -> list[Node]:
+        """The nodes of the vector loop, and the constants and coefficients that it reads."""
+        roots = [node for buffer, node in self.stores.items() if buffer.level > Level.TENSOR]
+        return up_to_coefficients([*roots, *(each.operand for each in self.reductions), *self.unless.values()])
+
+    @functools.cached_property
+    def streams(self) -> list[Buffer]:
+        """The columns that the body reads or writes."""
+        used = {node.detail for node in self.body if node.op == "load"} | self.stores.keys()
+        return [buffer for buffer in self.buffers if buffer in used and buffer.level > Level.TENSOR]
+
+    @functools.cached_property
+    def has_blocks(self) -> bool:
+        return any(buffer.level is Level.BLOCK for buffer in self.streams)
+
+    @functools.cached_property
+    def spread(self) -> list[Buffer]:
+        """The streams that have a value for each row or column."""
+        return [buffer for buffer in self.streams if buffer.level in (Level.ROW, Level.COLUMN)]
+
+    @functools.cached_property
+    def strided(self) -> list[Buffer]:
+        """The streams that lie in another order than the one in which it takes the elements."""
+        return [buffer for buffer in self.buffers[:2] if self.dims and buffer in self.streams]
+
+    @functools.cached_property
+    def is_compact(self) -> bool:
+        """Whether it rounds some elements to 16 bits or fewer."""
+        return any(buffer.level is Level.ELEMENT and buffer.dtype.itemsize <= 2 for buffer in self.stores)
+
+    @functools.cached_property
+    def rough(self) -> set[Node]:
+        """Of a compact one, the nodes whose last places cannot matter.
+
+        They go only into what is so rounded, and its scales; or all their operands come from such state.
+        """
+        narrow = {x for x in self.stores if x.level is Level.ELEMENT and x.dtype.itemsize <= 2}
+        narrow -= {x for x in narrow if x.dtype == torch.int16}  # which holds the last places of something wider
+        exact = ordered([node for x, node in self.stores.items() if x.level is Level.ELEMENT and x not in narrow])
+        noisy: set[Node] = set()
+        for node in self.body:
+            if (node.op == "load" and node.detail in narrow - {self.buffers[1]}) or not noisy.isdisjoint(node.args):
+                noisy.add(node)
+        from_state = {node for node in noisy if noisy.issuperset(x for x in node.args if x.level > Level.TENSOR)}
+        return set(self.body) - set(exact) | from_state if self.is_compact else set()
+
+    def reductions_to(self, *levels: Level) -> list[Reduction]:
+        return [reduction for reduction in self.reductions if reduction.result.level in levels]
+
+    @functools.cached_property
+    def sizes(self) -> list[int]:
+        """The sets of axes along which it reads the whole parameter's size."""
+        return [node.detail for node in self.prologue if node.op == "size"]
+
+    @functools.cached_property
+    def needs_shape(self) -> bool:
+        """Whether it must know more of a tensor than how many elements it has."""
+        return bool(self.spread or self.reductions or self.copies or self.sizes)
+
+    @functools.cached_property
+    def scalar_stores(self) -> dict[Buffer, Node]:
+        return {buffer: node for buffer, node in self.stores.items() if buffer.level is Level.TENSOR}
+
+    @functools.cached_property
+    def coefficients(self) -> dict[Node, int]:
+        """What the prologue hands on, each with its index in the row's coefficients."""
+        nodes = [node for node in self.body if node.level is Level.TENSOR and node.op != "constant"]
+        nodes += self.scalar_stores.values()
+        if self.skip is not None:
+            nodes.append(self.skip)
+        return {node: index for index, node in enumerate(dict.fromkeys(nodes))}
+
+    @functools.cached_property
+    def prologue(self) -> list[Node]:
+        return ordered(self.coefficients)
+
+
+def up_to_coefficients(roots: list[Node]) -> list[Node]:
+    """What `roots` depend on, without what the prologue computes on the way."""
+    return ordered(roots, enter=lambda node: node.level > Level.TENSOR)
+
+
+@functools.cache
+def reader(dtype: torch.dtype) -> Pass:
+    """A program that only names a gradient, for its norm."""
+    return Pass((Buffer("", dtype, Level.ELEMENT),), {}, None, torch.float32)
