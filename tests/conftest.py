@@ -1,11 +1,14 @@
 """Fixtures that run one test on every back end."""
 
+import os
+
 import pytest
 import torch
 from hypothesis import settings
 
 from tests.support import BACKENDS, COMPILED, Backend
 
+os.environ.setdefault("STEEPEST_COMPILED_SCAN", "1")  # these tests are how a version of torch earns its trust
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

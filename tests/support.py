@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch.utils import _pytree
 
-from steepest.binding.operands import Operands
+from steepest.compiler.operands import Operands
 
 
 class Backend(NamedTuple):
@@ -61,13 +61,13 @@ def program_of(case, dtype=torch.float32, shape=(4096,), for_sparse_rows=False, 
     optimizer = case.ours(make_params(dtype=dtype, shapes=[shape]), backend="torch", **options)
     train(optimizer, range(1))
     ((param, state),), (settings,) = optimizer.state.items(), optimizer._stepper.plan.settings
-    return (settings.for_sparse_rows if for_sparse_rows else settings.pass_)(Operands("", param, param.grad, state))
+    return (settings.for_sparse_rows if for_sparse_rows else settings.program)(Operands("", param, param.grad, state))
 
 
 def pass_of(case, dtype=torch.float32, **options):
     """Of an elementwise rule."""
     (only,) = program_of(case, dtype, **options).passes
-    return only.pass_
+    return only
 
 
 def params_of(optimizer):

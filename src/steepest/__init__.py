@@ -6,9 +6,9 @@ The names here, and those of the modules among them, are the public interface.
 from torch.optim import LBFGS, lr_scheduler, swa_utils
 
 from steepest import functional, integrations, ops, recipes, rules, schedules
+from steepest.checkpoint.pickles import name_classes as _name_classes
 from steepest.functional.first_weights import init_normal_
 from steepest.groups import param_groups
-from steepest.moved import keep_old_names as _keep_old_names
 from steepest.optim.adams import Adam, Adamax, AdamW, NAdam, RAdam, SparseAdam
 from steepest.optim.backward import step_in_backward
 from steepest.optim.classic import ASGD, SGD, Adadelta, Adafactor, Adagrad, RMSprop, Rprop
@@ -67,5 +67,5 @@ __all__ = [
     "swa_utils",
 ]
 
-_keep_old_names()
+_name_classes()
 _adopt_torch_names(__name__)

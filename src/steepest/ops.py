@@ -7,6 +7,9 @@ from typing import Any, Literal, overload
 
 import torch
 
+from steepest import internals as _internals
+from steepest.tensors import derivatives as _derivatives
+from steepest.tensors import devices as _devices
 from steepest.trace import graph as _graph
 from steepest.trace import reductions as _reductions
 from steepest.trace.graph import Value
@@ -51,9 +54,9 @@ def _tensors(*values: Value, beside: Value = None) -> list[torch.Tensor]:
     given = [value for value in (*values, beside) if isinstance(value, torch.Tensor)]
     device = next((tensor.device for tensor in given if tensor.device.type != "cpu"), torch.device("cpu"))
     elements = (tensor.dtype for tensor in given if tensor.ndim and tensor.is_floating_point())
-    dtype = next(elements, _graph.widest_float(device))
+    dtype = next(elements, _devices.widest_float(device))
     return [
-        value.to(device, dtype, non_blocking=_graph.takes_at_once(device))
+        value.to(device, dtype, non_blocking=_devices.takes_at_once(device))
         if isinstance(value, torch.Tensor)
         else torch.full((), value, dtype=dtype, device=device)
         for value in values
@@ -61,8 +64,11 @@ def _tensors(*values: Value, beside: Value = None) -> list[torch.Tensor]:
 
 
 def _eager(on_tensors: Callable[..., torch.Tensor], *values: Value) -> Value:
-    result = on_tensors(*_tensors(*values))
     numbers_only = not any(isinstance(value, torch.Tensor) for value in values)
+    if numbers_only and _graph.is_tracing():  # a constant of the trace, even among torch.compile's fake tensors
+        with _internals.without_modes():
+            return on_tensors(*_tensors(*values)).item()
+    result = on_tensors(*_tensors(*values))
     return result.item() if numbers_only and not torch.compiler.is_compiling() else result
 
 
@@ -70,16 +76,9 @@ def _call(op: str, on_tensors: Callable[..., torch.Tensor], *values: Value) -> V
     return _graph.apply(op, *values) if _traced(*values) else _eager(on_tensors, *values)
 
 
-def _sqrt(x: torch.Tensor) -> torch.Tensor:
-    if not torch.is_grad_enabled():
-        return x.sqrt()
-    zero = x == 0
-    return x.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
-
-
 def sqrt(x: Value) -> Value:
     """The square root. Its derivative at 0 is taken as 0, so a zero gradient does not poison a meta-gradient."""
-    return _call("sqrt", _sqrt, x)
+    return _call("sqrt", _derivatives.sqrt, x)
 
 
 def rsqrt(x: Value) -> Value:
@@ -112,16 +111,9 @@ def tanh(x: Value) -> Value:
     return _call("tanh", torch.tanh, x)
 
 
-def _atan2(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    if not torch.is_grad_enabled():
-        return torch.atan2(y, x)
-    origin = (y == 0) & (x == 0)
-    return torch.where(origin, torch.atan2(y, x).detach(), torch.atan2(y, torch.where(origin, 1, x)))
-
-
 def atan2(y: Value, x: Value) -> Value:
     """The angle of the point (x, y). Its derivative at the origin is taken as 0."""
-    return _call("atan2", _atan2, y, x)
+    return _call("atan2", _derivatives.atan2, y, x)
 
 
 def pow(base: Value, exponent: Value) -> Value:

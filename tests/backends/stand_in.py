@@ -106,7 +106,7 @@ def compact_steps():
 def captured_step():
     optimizer, params = stepped(steepest.AdamW, [7] * 100)
     launches.clear()
-    with mock.patch("steepest.backends.triton.launcher._is_capturing", return_value=True):
+    with mock.patch("steepest.backends.triton.launcher.is_capturing", return_value=True):
         optimizer.step()
     *fills, prologue, _ = launches
     assert [each.name for each in fills] == ["fill", "fill"]

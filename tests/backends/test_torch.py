@@ -16,7 +16,7 @@ import steepest
 from steepest import ops
 from steepest.backends.torch import norms as torch_backend
 from steepest.backends.torch import pieces
-from steepest.trace import graph
+from steepest.tensors import devices
 from tests.compact import assert_identical, peak_bytes, snapshot
 from tests.interrupting import interrupted
 from tests.support import make_params, set_grads, train
@@ -64,6 +64,38 @@ def test_144_tensors_clipped_and_averaged_take_at_most_140_operations_and_no_rea
 def test_more_tensors_take_no_more_operations(dtype, options):
     few, many = (second_step(make_params("meta", dtype, LAYER * layers), **options).names for layers in (2, 20))
     assert few == many
+
+
+@pytest.mark.parametrize("cls", [steepest.Adafactor, steepest.LAMB, steepest.Prodigy, steepest.Muon])
+def test_nor_do_they_with_reductions(cls):
+    few, many = (second_step(make_params(shapes=[(8, 4), (4, 4)] * count), cls).names for count in (2, 20))
+    assert few == many
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "LAMB", "LARS", "Prodigy", "NorMuon"])
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.float64, {"clip_by": "tensor"}),
+        (torch.bfloat16, {"state_dtype": "int8"}),
+        (torch.float32, {"state_dtype": "int4"}),
+    ],
+    ids=str,
+)
+def test_a_stack_steps_as_its_parameters_do_one_by_one(name, dtype, options, monkeypatch):
+    found = []
+    for is_stacked in True, False:
+        monkeypatch.setattr("steepest.binding.tensors._can_join", lambda *_, is_stacked=is_stacked: is_stacked)
+        params = make_params(dtype=dtype, shapes=[(65, 67)] * 3 + [(2, 3)] * 2)
+        optimizer = getattr(steepest, name)(params, skip_nonfinite=True, **OPTIONS | options)
+        for step in range(3):
+            set_grads(params, step)
+            params[step].grad = None
+            optimizer.step()
+        found.append(snapshot(optimizer))
+    for key, expected in found[1].items():
+        differs = ~torch.isclose(found[0][key].double(), expected.double(), rtol=1e-3, atol=1e-6)
+        assert differs.sum() <= (0 if dtype == torch.float64 else 0.02 * differs.numel()), key
 
 
 @pytest.mark.parametrize("cls", [steepest.AdamW, steepest.LAMB])
@@ -177,7 +209,7 @@ def test_the_temporaries_of_a_large_tensor_are_bounded():
 
 def without_float64(monkeypatch):
     """As on MPS."""
-    original = graph.widest_float
+    original = devices.widest_float
     for name, module in list(sys.modules.items()):
         if name.startswith("steepest.") and vars(module).get("widest_float") is original:
             monkeypatch.setattr(module, "widest_float", lambda device: torch.float32)

@@ -14,7 +14,7 @@ import torch
 import steepest
 from steepest import ops
 from steepest.backends.triton import emit, norm, sparse, sums
-from steepest.binding.geometry import with_strides
+from steepest.binding.kernels import variant
 from steepest.runtime import probe, routing
 from steepest.trace.graph import Level
 from tests.ahead_of_time import assemble, resources
@@ -91,14 +91,14 @@ def test_compact_storage_compiles(build, name, dtype, options, target):
 @pytest.mark.parametrize(("dtype", "state_dtype"), [(torch.float32, None), (torch.bfloat16, torch.int8)], ids=str)
 def test_the_kernels_for_lookups_compile_without_atomics(build, dtype, state_dtype, target):
     program = program_of(Case("AdamW", {}), dtype, for_sparse_rows=True, state_dtype=state_dtype, **EVERY_OPTION)
-    for source in sparse.step(program.passes[0].pass_), sparse.squares(dtype):
+    for source in sparse.step(program.passes[0]), sparse.squares(dtype):
         asm = build(source, target)
         assert _has_machine_code(asm)
         assert "atomic" not in asm["ttir"]
 
 
 def kernels_of(program):
-    for _, _, pass_ in program.passes:
+    for pass_ in program.passes:
         folded = pass_.reductions_to(Level.TENSOR)
         yield from [emit.prologue(pass_)] if pass_.coefficients else []
         yield from [emit.body(pass_)] if pass_.stores or folded else []
@@ -120,7 +120,7 @@ def test_every_rule_with_several_passes_compiles_without_atomics(build, name, ta
 @pytest.mark.parametrize(("state_dtype", "dims"), [(torch.int8, 0), (torch.int4, 3)], ids=str)
 def test_maxima_and_coded_state_along_each_axis_compile(build, state_dtype, dims):
     case = mock.Mock(ours=lambda params, **options: steepest.Optimizer(params, Peaks(), **options))
-    for source in kernels_of(with_strides(program_of(case, shape=(64, 64), state_dtype=state_dtype), dims)):
+    for source in kernels_of(variant(program_of(case, shape=(64, 64), state_dtype=state_dtype), dims, False)):
         assert _has_machine_code(build(source, "sm_90"))
 
 
@@ -184,7 +184,7 @@ def test_under_a_capture_the_tables_travel_as_arguments_to_the_same_step(monkeyp
     captured, ordinary = (steepest.Muon(params, backend="triton") for params in sides)
     train(ordinary, range(2))
     train(captured, [0])
-    monkeypatch.setattr("steepest.backends.triton.launcher._is_capturing", lambda device: True)
+    monkeypatch.setattr("steepest.backends.triton.launcher.is_capturing", lambda device: True)
     monkeypatch.setattr(torch.Tensor, "pin_memory", None)
     train(captured, [1])
     assert_same(*sides)

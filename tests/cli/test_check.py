@@ -1,5 +1,7 @@
 """`python -m steepest check`."""
 
+import functools
+
 import pytest
 import torch
 
@@ -24,7 +26,7 @@ def test_every_optimizer_and_format_agrees_here(capsys):
 def two_cases(monkeypatch):
     cases = [case for case in check._cases(torch.device("cpu")) if case.label in ("SGD", "int4 state")]
     monkeypatch.setattr(check, "_cases", lambda device: cases)
-    monkeypatch.setattr(launcher, "_step_kernels", launcher.functools.cache(launcher._step_kernels.__wrapped__))
+    monkeypatch.setattr(launcher, "_step_kernels", functools.cache(launcher._step_kernels.__wrapped__))
 
 
 @pytest.mark.usefixtures("two_cases")
@@ -45,7 +47,7 @@ def test_so_is_one_that_raises(capsys, monkeypatch):
 @pytest.mark.parametrize(("reason", "status"), [("there is no C compiler", 0), (probe.DISAGREED, 1)])
 def test_the_way_back_to_the_torch_back_end_is_reported_and_hides_no_mismatch(capsys, monkeypatch, reason, status):
     monkeypatch.setattr(routing, "_device_problem", lambda *_: reason)
-    monkeypatch.setattr("steepest.runtime.plan._precedents._known", {})
+    monkeypatch.setattr("steepest.guard.cached_checks.under", lambda *_: {})
     assert main(["check"]) == status
     assert f"not fused, because {reason}" in capsys.readouterr().out
 

@@ -51,9 +51,8 @@ def assert_recoded(model, optimizer, folder, form):
 
 def reshard(folder, form, flat):
     model, optimizer = start(form, seed=1)
-    with pytest.raises(dcp.CheckpointException, match=r"another sharding.*integrations\.dcp\.LoadPlanner") as caught:
+    with pytest.raises(dcp.CheckpointException, match="Size mismatch between saved"):
         load(model, optimizer, folder / "run", flat)
-    assert "Size mismatch between saved torch" not in str(caught.value)
     load(model, optimizer, folder / "run", flat, planner=LoadPlanner)
     assert_recoded(model, optimizer, folder, form)
     go(model, optimizer, range(3, 6))

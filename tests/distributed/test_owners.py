@@ -113,20 +113,20 @@ def products(model, name, **options):
     return counter.get_total_flops()
 
 
-def does_its_share(name, mode):
+def does_its_share(name, way):
     build, options = functools.partial(Transformer, 10, 4, 16, 4), {}
-    if mode == "DDP":
+    if way == "DDP":
         model, options = DistributedDataParallel(build()), {"replica_group": dist.group.WORLD}
     else:
-        model = sharded(build(), square() if mode == "HSDP" else line())
+        model = sharded(build(), square() if way == "HSDP" else line())
     share = products(model, name, **options) / products(build(), name)
     assert share == pytest.approx(1 / dist.get_world_size(), abs=0.01)
 
 
 @NAMES
 @pytest.mark.parametrize(("way", "ranks"), [("FSDP2", 2), ("DDP", 2), ("HSDP", 4)])
-def test_each_rank_does_its_share_of_the_products(name, mode, ranks):
-    run(ranks, does_its_share, name, mode)
+def test_each_rank_does_its_share_of_the_products(name, way, ranks):
+    run(ranks, does_its_share, name, way)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
@@ -182,9 +182,9 @@ def test_a_replica_group_that_can_do_nothing_is_refused():
 
 @pytest.mark.parametrize("way", ["HSDP", "tensor parallel"])
 @on_ranks(4)
-def test_a_model_on_a_mesh_trains_like_one_process(mode):
+def test_a_model_on_a_mesh_trains_like_one_process(way):
     model, expected = (make_model(width=68).double() for _ in range(2))
-    if mode == "HSDP":
+    if way == "HSDP":
         model, share = sharded(model, square()), None
     else:  # its first layer's rows are cut twice, and in strides
         parallelize_module(model, square()["model"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
@@ -192,7 +192,7 @@ def test_a_model_on_a_mesh_trains_like_one_process(mode):
     fit(model, steepest.NorMuon(model, lr=0.02), range(4), share)
     fit(expected, steepest.NorMuon(expected, lr=0.02), range(4), (0, 1))
     assert_whole_close(model.parameters(), expected.parameters(), atol=1e-9)
-    if mode == "HSDP":
+    if way == "HSDP":
         for param in model.parameters():
             assert_replicated(param.to_local(), square().get_group("data"))
 

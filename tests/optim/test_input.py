@@ -46,8 +46,8 @@ ALIKE = [
 ]
 
 
-def give(mode, optimizer, key, value):
-    if mode == "checkpoint":
+def give(way, optimizer, key, value):
+    if way == "checkpoint":
         saved = optimizer.state_dict()
         saved["param_groups"][0][key] = value
         optimizer.load_state_dict(saved)
@@ -60,25 +60,25 @@ def give(mode, optimizer, key, value):
 def test_a_bad_value_gets_one_message_before_anything_is_written(key, value):
     with pytest.raises(ValueError, match=key) as first:
         steepest.AdamW(make_params(), **{key: value})
-    for mode in ["edit"] + ["checkpoint"] * (key != "state_dtype"):  # which is not taken from one
+    for way in ["edit"] + ["checkpoint"] * (key != "state_dtype"):  # which is not taken from one
         train(optimizer := steepest.AdamW(make_params()), range(2))
         before = snapshot(optimizer)
         with pytest.raises(ValueError, match=key) as later:
-            give(mode, optimizer, key, value)
+            give(way, optimizer, key, value)
         assert str(later.value) == str(first.value)
         assert_identical(snapshot(optimizer), before)
 
 
 @pytest.mark.parametrize(("key", "given", "meant"), ALIKE, ids=str)
 def test_another_spelling_gives_the_same_steps(key, given, meant, quick_backend):
-    for mode in "constructor", "edit", "checkpoint":
+    for way in "constructor", "edit", "checkpoint":
         found = []
         for value in given, meant:
-            settings = {key: value} if mode == "constructor" else {}
+            settings = {key: value} if way == "constructor" else {}
             optimizer = steepest.AdamW(make_params(quick_backend.device), backend=quick_backend.name, **settings)
             train(optimizer, range(2))
             if not settings:
-                give(mode, optimizer, key, value)
+                give(way, optimizer, key, value)
             found.append(snapshot(optimizer))
         assert_identical(*found)
 

@@ -24,7 +24,7 @@ from tests.table import EVERY, Case
 ADAMW = Case("AdamW", {"lr": 0.1})
 SHAPES = [(5, 7), (3,), (0,), (70,), ()]
 NO_CHECK = [(plan.Plan, "__init__"), (plan.Plan, "reset"), (routing, "route"), (cutting.Cutter, "cut")]
-NO_TABLE = [*NO_CHECK, (kernels.Launchers, "__init__")]
+NO_TABLE = [*NO_CHECK, (kernels.KernelLauncher, "__init__")]
 
 
 @contextlib.contextmanager

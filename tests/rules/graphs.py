@@ -12,6 +12,16 @@ REDUCTIONS = ("sum", "mean", "amax", "norm")
 DIMS = {"all": None, "row": -1, "column": -2}
 LEAVES = ("param", "grad", "element", "row", "column", "scalar", "shared")
 SLOTS = {"element": None, "row": "row", "column": "column", "scalar": "all"}
+EDGE = 0.0123  # where no sum of the leaves lies
+CONDITIONS = {  # in a rule, and on float64 tensors
+    "above": (lambda x, y: x > y + EDGE, lambda x, y: (x > y + EDGE).double()),
+    "count": (lambda x, y: (x > EDGE) + (y > EDGE), lambda x, y: (x > EDGE).double() + (y > EDGE).double()),
+    "gap": (lambda x, y: (x > EDGE) - (y < EDGE), lambda x, y: (x > EDGE).double() - (y < EDGE).double()),
+    "logic": (
+        lambda x, y: (x > EDGE) ^ ~(y > EDGE) | (x > 1.01),
+        lambda x, y: ((x > EDGE).eq(y > EDGE) | (x > 1.01)).double(),
+    ),
+}
 
 
 def _branches(trees):
@@ -26,6 +36,18 @@ trees = _branches(st.recursive(st.sampled_from(("param", "grad", *LEAVES)), _bra
 """A formula is a leaf's name, or a tuple of an operation and its arguments."""
 
 
+def _with_conditions(trees):
+    return st.one_of(
+        _branches(trees),
+        st.tuples(st.sampled_from(list(CONDITIONS)), trees, trees),
+        st.tuples(st.just("where"), trees, trees, trees),
+    )
+
+
+conditional_trees = _with_conditions(st.recursive(st.sampled_from(LEAVES), _with_conditions, max_leaves=6))
+"""These jump, so they are for float64."""
+
+
 @ops.whole
 def _sorted(x):
     return x.flatten().sort().values.view(x.shape)
@@ -38,6 +60,10 @@ def _value(tree, leaves):
     if op in REDUCTIONS:
         return getattr(ops, op)(_value(args[1], leaves), DIMS[args[0]])
     x, *other = (_value(arg, leaves) for arg in args)
+    if op in CONDITIONS:
+        return CONDITIONS[op][0](x, *other)
+    if op == "where":
+        return ops.where(x > EDGE, *other)
     if op == "total":
         return ops.tanh(ops.total(ops.tanh(x)) / 1000)
     if op == "size":
@@ -55,6 +81,10 @@ def _reference(tree, each):
     if op in REDUCTIONS:
         return [_reduced(op, x, DIMS[args[0]]) for x in _reference(args[1], each)]
     xs, *others = (_reference(arg, each) for arg in args)
+    if op in CONDITIONS:
+        return list(map(CONDITIONS[op][1], xs, *others))
+    if op == "where":
+        return list(map(torch.where, [x > EDGE for x in xs], *others))
     if op == "total":
         return [(sum(x.tanh().sum() for x in xs) / 1000).tanh()] * len(xs)
     if op == "size":

@@ -8,13 +8,15 @@ from hypothesis import strategies as st
 import steepest
 from steepest.backends.llvm import sort
 from steepest.backends.sparse_rows import SparseRows
-from steepest.binding.kernels import Launchers
-from steepest.binding.operands import Operands
-from steepest.binding.scratch import Row
+from steepest.binding.inputs import Inputs, SparseGrad
+from steepest.binding.kernels import KernelLauncher
+from steepest.binding.launcher import Record, Route, SparseMode
 from steepest.compiler.clipping import Clipping
+from steepest.compiler.operands import Operands
 from steepest.compiler.pipeline import Pipeline
 from steepest.compiler.tracing import Settings
 from steepest.runtime import sparse_rows
+from steepest.runtime.actions import Actions, Layout
 from steepest.state import forms
 from tests.compact import assert_identical, snapshot
 from tests.sparse.support import ROWS, sparse, table, train
@@ -53,13 +55,13 @@ def test_a_gpu_passes_it_over(device, state_dtype):
     operands = Operands("", param, param, forms.fresh(param, settings.pipeline))
     grad = sparse([-1, 4, 600, 601, 2**62], torch.ones(5, 7), param)
     found = SparseRows(*sparse_rows.keys_and_order(grad._indices(), (600,)), grad._values())
-    steps = [(operands, Row.of(operands, "triton", settings.for_sparse_rows(operands)))]
-    launchers = Launchers.ready(steps, settings.numbers, looked_up=[0])
-    launchers.set_lookups({0: found})
-    launchers.measure()
-    launchers.run()
+    inputs, program = Inputs.of([operands], [settings]), settings.for_sparse_rows(operands)
+    inputs.sparse[0] = SparseGrad("", grad, found)
+    record = Record.of(operands, Route("triton", mode=SparseMode.ROWS), program)
+    launcher = KernelLauncher.of({0: record}, inputs, [0, len(settings.hyperparameters)])
+    Actions([launcher], Layout([0]), inputs).run(inputs, settings.hyperparameters)
     assert memory.sum().item() == param[4].sum().item() == -7
-    assert launchers.stats().norm.item() == pytest.approx(7**0.5)
+    assert launcher.norm().item() == pytest.approx(7**0.5)
 
 
 @given(st.lists(st.integers(1, 2**20), min_size=1, max_size=3), st.integers(0, 5000), st.booleans())

@@ -61,11 +61,11 @@ def fit_by_command_line(*flags):
 
 
 @pytest.mark.parametrize("way", ["flags", "file"])
-def test_lightnings_command_line(mode, tmp_path, monkeypatch):
+def test_lightnings_command_line(way, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["fit.py"])
     (tmp_path / "run.yaml").write_text(f"optimizer: {{class_path: steepest.AdamW, init_args: {YAML}}}")
     flags = ["--optimizer=steepest.AdamW", *(f"--optimizer.{key}={x}" for key, x in OmegaConf.create(YAML).items())]
-    optimizer = fit_by_command_line(*(flags if mode == "flags" else ["--config", str(tmp_path / "run.yaml")]))
+    optimizer = fit_by_command_line(*(flags if way == "flags" else ["--config", str(tmp_path / "run.yaml")]))
     assert type(optimizer) is steepest.AdamW
     assert optimizer.param_groups[0].items() >= MEANT.items()
     assert {state["step"].item() for state in optimizer.state.values()} == {2}

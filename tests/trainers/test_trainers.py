@@ -27,7 +27,7 @@ def assert_same_state(ours, theirs):
     torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"], rtol=0, atol=0)
 
 
-def hugging_face(folder, cls, mode, resume=None, clip=CLIP, bf16=False, **options):
+def hugging_face(folder, cls, way, resume=None, clip=CLIP, bf16=False, **options):
     torch.manual_seed(resume is not None)
     config = transformers.LlamaConfig(
         vocab_size=300, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2
@@ -48,9 +48,9 @@ def hugging_face(folder, cls, mode, resume=None, clip=CLIP, bf16=False, **option
         disable_tqdm=True,
     )
     options = SETTINGS | options
-    given = (cls(model.parameters(), **options), None) if mode == "optimizers" else (cls, options)
+    given = (cls(model.parameters(), **options), None) if way == "optimizers" else (cls, options)
     data = [{"input_ids": row, "labels": row} for row in rows]
-    trainer = transformers.Trainer(model, arguments, train_dataset=data, **{mode: given})
+    trainer = transformers.Trainer(model, arguments, train_dataset=data, **{way: given})
     trainer.train(resume_from_checkpoint=resume)
     assert type(trainer.optimizer.optimizer) is cls
     return model, trainer.optimizer
@@ -58,24 +58,24 @@ def hugging_face(folder, cls, mode, resume=None, clip=CLIP, bf16=False, **option
 
 @pytest.mark.parametrize("way", ["optimizers", "optimizer_cls_and_kwargs"])
 class TestHuggingFace:
-    def test_matches_torch_with_either_clipping(self, mode, tmp_path):
-        theirs, _ = hugging_face(tmp_path, torch.optim.AdamW, mode)
-        assert_weights_close(hugging_face(tmp_path, steepest.AdamW, mode)[0], theirs)
-        assert_weights_close(hugging_face(tmp_path, steepest.AdamW, mode, clip=0, max_grad_norm=CLIP)[0], theirs)
+    def test_matches_torch_with_either_clipping(self, way, tmp_path):
+        theirs, _ = hugging_face(tmp_path, torch.optim.AdamW, way)
+        assert_weights_close(hugging_face(tmp_path, steepest.AdamW, way)[0], theirs)
+        assert_weights_close(hugging_face(tmp_path, steepest.AdamW, way, clip=0, max_grad_norm=CLIP)[0], theirs)
 
-    def test_matches_torch_in_mixed_precision(self, mode, tmp_path):
-        ours, theirs = (hugging_face(tmp_path, cls, mode, bf16=True)[0] for cls in (steepest.AdamW, torch.optim.AdamW))
+    def test_matches_torch_in_mixed_precision(self, way, tmp_path):
+        ours, theirs = (hugging_face(tmp_path, cls, way, bf16=True)[0] for cls in (steepest.AdamW, torch.optim.AdamW))
         assert_weights_close(ours, theirs, atol=1e-4)
 
-    def test_resumes(self, mode, tmp_path):
-        unbroken = hugging_face(tmp_path, steepest.AdamW, mode, clip=0, **EVERY_OPTION)
-        resumed = hugging_face(tmp_path, steepest.AdamW, mode, str(tmp_path / "checkpoint-2"), clip=0, **EVERY_OPTION)
+    def test_resumes(self, way, tmp_path):
+        unbroken = hugging_face(tmp_path, steepest.AdamW, way, clip=0, **EVERY_OPTION)
+        resumed = hugging_face(tmp_path, steepest.AdamW, way, str(tmp_path / "checkpoint-2"), clip=0, **EVERY_OPTION)
         assert_weights_close(resumed[0], unbroken[0], atol=0)
         assert_same_state(resumed[1], unbroken[1])
 
-    def test_resumes_a_run_of_torchs_class(self, mode, tmp_path):
-        theirs, _ = hugging_face(tmp_path, torch.optim.AdamW, mode)
-        assert_weights_close(hugging_face(tmp_path, steepest.AdamW, mode, str(tmp_path / "checkpoint-2"))[0], theirs)
+    def test_resumes_a_run_of_torchs_class(self, way, tmp_path):
+        theirs, _ = hugging_face(tmp_path, torch.optim.AdamW, way)
+        assert_weights_close(hugging_face(tmp_path, steepest.AdamW, way, str(tmp_path / "checkpoint-2"))[0], theirs)
 
 
 def overflow_once(model, when):

@@ -9,13 +9,14 @@ from steepest.averaging import swapping
 from steepest.distributed import shards
 from steepest.formats import average
 from steepest.formats.entries import EMA
+from steepest.internals import sharding
 
 States: TypeAlias = Mapping[torch.Tensor, Mapping[str, Any]]
 
 
 def of(state: Mapping[str, Any], weights: torch.Tensor) -> torch.Tensor:
     """This rank's part, beside that of the training weights. Without an average they stand for it."""
-    return average.current({**state, EMA: shards.local(state[EMA])}, weights) if EMA in state else weights
+    return average.current({**state, EMA: sharding.local(state[EMA])}, weights) if EMA in state else weights
 
 
 @torch.no_grad()

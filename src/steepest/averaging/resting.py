@@ -7,14 +7,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from steepest.backends.torch.norms import as_real, moved
+from steepest import internals
 from steepest.compiler.pipeline import Pipeline
+from steepest.compiler.tracing import Settings
 from steepest.distributed import shards
 from steepest.formats import average
 from steepest.formats.entries import EMA, EMA_ROWS, EMA_SHARE, EMA_STEPS, EMA_TIME
-from steepest.optim.inputs import GroupInputs, Members
-from steepest.runtime.plan import Plan
+from steepest.internals import sharding
+from steepest.runtime.actions import Actions
+from steepest.runtime.group_inputs import GroupInputs, Members
+from steepest.runtime.statistics import GradStatistics
 from steepest.state import forms
+from steepest.tensors.devices import moved
+from steepest.tensors.layout import as_real
 
 State = dict[str, Any]
 _SCALARS = (EMA_STEPS, EMA_SHARE, EMA_TIME)
@@ -35,36 +40,39 @@ class Resting:
         self._seen: object = None  # what changes when an average may be new
 
     @torch.no_grad()
-    def before_step(self, plan: Plan, members: Members, states: dict[Any, State]) -> None:
+    def before_step(self, settings: Sequence[Settings], members: Members, states: dict[Any, State]) -> None:
         """An average that is switched off stops at the weights of its last step."""
-        if (averaged := [group.table.averaged for group in plan.settings]) == self._averaged:
+        if (averaged := [group.table.averaged for group in settings]) == self._averaged:
             return
-        for _, _, param in _each(members, [not each for each in averaged]) if states else ():
+        for _, _, param in _each(members, [not each for each in averaged], range(len(members.params) if states else 0)):
             if EMA_SHARE in (own := states.get(param, {})):
-                average.catch_up(own if EMA_ROWS in own else _local(own), shards.local(param))
+                average.catch_up(own if EMA_ROWS in own else _local(own), sharding.local(param))
         self._averaged, self._seen = averaged, None
 
     @torch.no_grad()
     def after_step(
-        self, plan: Plan, members: Members, states: dict[Any, State], inputs: GroupInputs, early: Container[Any]
+        self, actions: Actions, members: Members, states: dict[Any, State], inputs: GroupInputs, early: Container[int]
     ) -> None:
-        """`early` has the parameters that took their step in the backward pass."""
-        grads = inputs.grads
-        may_rest = plan.clipping.by_tensor and plan.clipping.may_skip  # with a gradient too
-        if may_rest or any(grad is None for grad in grads):
+        """`early` has the indices of the parameters that took their step in the backward pass."""
+        grads, indices, clipping = inputs.grads, inputs.indices, inputs.settings[0].clipping
+        may_rest = clipping.by_tensor and clipping.may_skip  # with a gradient too
+        if may_rest or any(grad is None for grad in grads[indices.start : indices.stop]):
             left = {
                 param: _Left(group, index, param, grads[index] is not None)
-                for group, index, param in _each(members, self._averaged)
-                if (may_rest or grads[index] is None) and _has_average(param, states) and param not in early
+                for group, index, param in _each(members, self._averaged, indices)
+                if (may_rest or grads[index] is None) and _has_average(param, states) and index not in early
             }
-            _count(plan, left.values(), states)
-        if (seen := (members, len(states))) != self._seen or inputs.has_new_average:
-            self._agree(plan, members, states)
+            _count(inputs.settings, actions.skips() if left else None, left.values(), states)
+        self._seen = None if inputs.has_new_average else self._seen
+        if len(indices) == len(grads) and (seen := (members, len(states))) != self._seen:
+            self._agree(inputs.settings, members, states)
             self._seen = seen
 
-    def _agree(self, plan: Plan, members: Members, states: dict[Any, State]) -> None:
+    def _agree(self, settings: Sequence[Settings], members: Members, states: dict[Any, State]) -> None:
         """An average that starts late, as that of a thawed layer, joins the warm-up where the others are."""
-        found = [(group, states.get(param, {})) for group, _, param in _each(members, self._averaged)]
+        found = [
+            (group, states.get(x, {})) for group, _, x in _each(members, self._averaged, range(len(members.params)))
+        ]
         if not (found := [(group, own) for group, own in found if EMA_STEPS in own]):
             return
         device = found[0][1][EMA_STEPS].device
@@ -72,17 +80,17 @@ class Resting:
         is_late, most = counts < counts.max(), counts.max()
         for index in is_late.nonzero().flatten().tolist() if is_late.is_cpu else range(len(found)):
             group, own = found[index]
-            pipeline, steps = plan.settings[group].pipeline, own[EMA_STEPS]
+            pipeline, steps = settings[group].pipeline, own[EMA_STEPS]
             count = moved(most, steps.device)
             share = average.share_at(count, pipeline.ema_decay, pipeline.ema_warmup)
             average.set_share(own, torch.where(steps.abs() < count, share, own[EMA_SHARE]))
             steps.copy_(torch.where(steps > 0, count, -count))
 
 
-def _each(members: Members, chosen: Sequence[bool]) -> Iterator[tuple[int, int, Any]]:
+def _each(members: Members, chosen: Sequence[bool], indices: range) -> Iterator[tuple[int, int, Any]]:
     """The parameters of the chosen groups, each after its group's index and its own."""
-    for group, (start, size) in enumerate(zip(members.starts, members.sizes, strict=False)):
-        for index in range(start, start + size) if chosen[group] else ():
+    for index in indices:
+        if chosen[group := members.group(index)]:
             yield group, index, members.params[index]
 
 
@@ -93,11 +101,13 @@ def _has_average(param: torch.Tensor, states: dict[Any, State]) -> bool:
     return (param.requires_grad and param.numel() > 0) or EMA in states.get(param, ())
 
 
-def _count(plan: Plan, left: Collection[_Left], states: dict[Any, State]) -> None:
+def _count(
+    settings: Sequence[Settings], skips: GradStatistics | None, left: Collection[_Left], states: dict[Any, State]
+) -> None:
     """The step counts for these, unless it was skipped as a whole, or they have taken it."""
-    skips, alike = plan.skips() if left else None, defaultdict(list)
+    alike = defaultdict(list)
     for each in left:
-        own = _started(each.param, states[each.param], plan.settings[each.group].pipeline)
+        own = _started(each.param, states[each.param], settings[each.group].pipeline)
         alike[each.group, each.has_gradient, own[EMA].dtype, own[EMA_STEPS].device, EMA_TIME in own].append(each)
     for (group, has_gradient, *_), rows in alike.items():
         counts = None
@@ -107,12 +117,12 @@ def _count(plan: Plan, left: Collection[_Left], states: dict[Any, State]) -> Non
             if counts.is_cpu:
                 rows, counts = list(itertools.compress(rows, counts.tolist())), None
         if rows:
-            _take_in(plan.settings[group].pipeline, {each.param: states[each.param] for each in rows}, counts)
+            _take_in(settings[group].pipeline, {each.param: states[each.param] for each in rows}, counts)
 
 
 def _started(param: torch.Tensor, own: State, pipeline: Pipeline) -> State:
     if EMA not in own:
-        own.update(forms.first_average(shards.local(param), pipeline))
+        own.update(forms.first_average(sharding.local(param), pipeline))
         own[EMA] = shards.like(param, own[EMA])
         if pipeline.lazy and param.ndim and not shards.is_sharded(param):  # perhaps a table that is yet to be used
             average.start_rows(own)
@@ -120,7 +130,7 @@ def _started(param: torch.Tensor, own: State, pipeline: Pipeline) -> State:
 
 
 def _local(own: State) -> State:
-    return own | {EMA: shards.local(own[EMA])}
+    return own | {EMA: sharding.local(own[EMA])}
 
 
 def _take_in(pipeline: Pipeline, states: dict[torch.Tensor, State], counts: torch.Tensor | None) -> None:
@@ -131,14 +141,14 @@ def _take_in(pipeline: Pipeline, states: dict[torch.Tensor, State], counts: torc
     if counts is not None:
         counts = counts.to(shares.device)
         new, shares = {key: torch.where(counts, new[key], old[key]) for key in old}, shares * counts
-    averages = [as_real(shards.local(own[EMA])) for own in states.values()]
+    averages = [as_real(sharding.local(own[EMA])) for own in states.values()]
     shares = shares.to(averages[0].dtype)
     rows = zip(states.items(), averages, shares.tolist() if shares.is_cpu else shares.unbind(), strict=True)
     # A table that has started catches up by rows.
-    work = [(x, as_real(shards.local(p)), s) for (p, own), x, s in rows if EMA_ROWS not in own or own[EMA_STEPS] <= 0]
+    work = [(x, as_real(sharding.local(p)), s) for (p, own), x, s in rows if EMA_ROWS not in own or own[EMA_STEPS] <= 0]
     if alike := [each for each in work if each[0].dtype == each[1].dtype]:
-        torch._foreach_lerp_(*zip(*alike, strict=True))
+        internals.foreach_lerp_(*zip(*alike, strict=True))
     for target, weights, share in (each for each in work if each[0].dtype != each[1].dtype):
         target.lerp_(weights.to(target.dtype), share)
     for key, values in scalars.items():
-        torch._foreach_copy_(values, torch.as_tensor(new[key], dtype=old[key].dtype).expand(len(values)).unbind())
+        internals.foreach_copy_(values, torch.as_tensor(new[key], dtype=old[key].dtype).expand(len(values)).unbind())

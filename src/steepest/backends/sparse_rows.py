@@ -1,9 +1,9 @@
-"""A sparse gradient as a kernel takes it, and what the engine asks of a back end for one table.
+"""A sparse gradient as a kernel takes it, and what a plan asks of a back end for one table.
 
 The kernels run the same body as for a dense gradient, on the rows that were looked up. The first lookup of a row adds
-up all of that row's in order, in the program's dtype. So no two threads write one element.
+up all of that row's in order, in the pass's dtype. So no two threads write one element.
 
-A program with blocks runs on every block that such a row reaches into. The block's other elements get the gradient
+A pass with blocks runs on every block that such a row reaches into. The block's other elements get the gradient
 -0.0, which no sum is.
 """
 
@@ -28,13 +28,13 @@ class SparseRows(NamedTuple):
 
 
 NO_WORDS = (0, 0, 0, 0, 1)
-TABLE = 1  # among a program's columns
+TABLE = 1  # among a pass's buffers
 
 
 class Launcher(table.Launcher):
-    """Has one row-major table, with an elementwise program. Its gradient's address is that of a stand-in.
+    """Has one row-major table, with an elementwise pass. Its gradient's address is that of a placeholder.
 
-    The values have the table's dtype. Where the program asks for samples of the gradient, it gets the table's.
+    The values have the table's dtype. Where the pass asks for samples of the gradient, it gets the table's.
     """
 
     @abc.abstractmethod

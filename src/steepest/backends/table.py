@@ -1,8 +1,7 @@
-"""The table of addresses that a multi-tensor kernel walks, and what the engine asks of a kernel back end."""
+"""The table of addresses that a multi-tensor kernel walks, and what a plan asks of a kernel back end."""
 
 import abc
 import ctypes
-import functools
 import itertools
 import struct
 from collections.abc import Mapping, Sequence
@@ -12,10 +11,10 @@ import numpy as np
 import torch
 
 from steepest.trace.graph import Buffer, Level
-from steepest.trace.passes import Pass
+from steepest.trace.passes import Pass, kept_with_pass
 
 SIZE, FIRST_CHUNK, HYPERPARAMETERS, SEED, ADDRESSES = range(5)
-"""The first words of a row. NUMBERS is where its group's numbers start. `Fields` has the rest."""
+"""The first fields of a parameter's record. The third says where its group's start. `Fields` has the rest."""
 EMPTY = 64
 """Stands for the address of a gradient without elements, because 0 means that there is none."""
 REDUCED_DIMS = {Level.ROW: -1, Level.COLUMN: -2}
@@ -34,34 +33,34 @@ class Axis(NamedTuple):
 
 
 class Fields:
-    """Where a row of `pass_` has what. Column 0, the gradient, has its address in the head."""
+    """Where a record of `pass_` has what. The gradient has its address in the head."""
 
     def __init__(self, pass_: Pass) -> None:
         self.addresses = {buffer: ADDRESSES + index for index, buffer in enumerate(pass_.buffers[1:])}
-        words = itertools.count(ADDRESSES + len(self.addresses))
-        self.dims = [(next(words), next(words)) for _ in range(pass_.dims)]  # length and stride, the last one first
+        fields = itertools.count(ADDRESSES + len(self.addresses))
+        self.dims = [(next(fields), next(fields)) for _ in range(pass_.dims)]  # length and stride, the last one first
         axes = REDUCED_DIMS if pass_.needs_shape else ()
-        self.axes = {level: Axis(next(words), next(words), next(words)) for level in axes}
-        self.sizes = {axes: next(words) for axes in pass_.sizes}
-        self.copied: dict[Buffer, int] = {target: next(words) for target in pass_.copies}  # how many values
-        self.count = next(words)
+        self.axes = {level: Axis(next(fields), next(fields), next(fields)) for level in axes}
+        self.sizes = {axes: next(fields) for axes in pass_.sizes}
+        self.copied: dict[Buffer, int] = {target: next(fields) for target in pass_.copies}  # how many values
+        self.count = next(fields)
 
 
-fields_of = functools.cache(Fields)
+fields_of = kept_with_pass(Fields)
 
 
 class Launch(NamedTuple):
-    """One pass over the rows of a batch."""
+    """One pass over the parameters of a batch."""
 
     pass_: Pass
     records: np.ndarray  # of int64 words
 
 
 class Batch(NamedTuple):
-    """Rows that go through the same passes. The last pass is over their elements."""
+    """Parameters that go through the same passes. The last pass is over their elements."""
 
     launches: Sequence[Launch]
-    runs: Sequence[int] = (0,)  # the first row of each. A run may go through all its passes before the next starts
+    runs: Sequence[int] = (0,)  # the first record of each. A run may go through all its passes before the next starts
 
 
 def address_of(array: np.ndarray) -> int:
@@ -70,17 +69,15 @@ def address_of(array: np.ndarray) -> int:
 
 
 def chunked(records: np.ndarray, chunk: int | np.ndarray, size: int = SIZE) -> tuple[np.ndarray, np.ndarray]:
-    """A copy of `records` with each one's first chunk, and for each chunk the int32 index of its row."""
+    """A copy of `records` with each one's first chunk, and for each chunk the int32 index of its record."""
     records = records.copy()
-    chunks = (
-        np.maximum(records[:, size] + (chunk - 1), chunk) // chunk
-    )  # an empty tensor needs one, to store its scalars
+    chunks = np.maximum(records[:, size] + (chunk - 1), chunk) // chunk  # an empty tensor has scalars to store
     records[:, FIRST_CHUNK] = chunks.cumsum() - chunks
     return records, np.arange(len(records), dtype=np.int32).repeat(chunks)
 
 
 def packed(sizes: np.ndarray, runs: Sequence[int]) -> tuple[np.ndarray, int]:
-    """Each row's offset in memory that every run uses from its start, and how much of it the largest run needs."""
+    """Each record's offset in memory that every run uses from its start, and how much of it the largest run needs."""
     before = sizes.cumsum() - sizes
     offsets = before - before[list(runs)].repeat(np.diff([*runs, len(sizes)]))
     return offsets, int((offsets + sizes).max())
@@ -89,9 +86,9 @@ def packed(sizes: np.ndarray, runs: Sequence[int]) -> tuple[np.ndarray, int]:
 class Launcher(abc.ABC):
     """Runs batches on one device.
 
-    What changes between steps is in `head`: the groups' numbers as float64, then the address of each row's gradient.
-    A row whose gradient has the address 0 is left out, and none of its memory is touched.
-    `shared` holds the values that every row may read, and `norms` one for each row.
+    What changes between steps is in `head`: the hyperparameters as float64, then the address of each gradient.
+    A parameter whose gradient has the address 0 is left out, and none of its memory is touched.
+    `shared` holds the values that every parameter may read, and `norms` one for each.
     """
 
     run_bytes: ClassVar[int | None] = None
@@ -101,9 +98,7 @@ class Launcher(abc.ABC):
     def __init__(self, batches: Sequence[Batch], hyperparameters: int, shared: torch.Tensor) -> None:
         self.shared = shared
         # Where in the head each batch's gradients start, and lastly its length.
-        self.starts = [
-            *itertools.accumulate([len(batch.launches[-1].records) for batch in batches], initial=hyperparameters)
-        ]
+        self.starts = [*itertools.accumulate([len(x.launches[-1].records) for x in batches], initial=hyperparameters)]
         self.head = np.zeros(self.starts[-1], dtype=np.int64)
         self.grads = self.head[hyperparameters:]  # the caller writes these before each step
         with torch.inference_mode(False):  # later steps may be outside it
@@ -114,31 +109,28 @@ class Launcher(abc.ABC):
         self._pack(self.head.data, 0, *hyperparameters)
 
     def _norms_of(self, batch: int) -> int:
-        """The address of its first row's."""
+        """The address of its first parameter's."""
         return self.norms.data_ptr() + 8 * (self.starts[batch] - self.starts[0])
 
-    def measure_rows(self) -> None:
-        """After `measure`: write the L2 norm of each row's gradient to `norms`."""
+    def measure_each(self) -> None:
+        """After `measure`: write the L2 norm of each gradient to `norms`."""
         squares, chunks = self.measured()
         if chunks is not self._lengths[0]:
             self._lengths = chunks, torch.from_numpy(chunks).to(squares.device, non_blocking=True)
         torch.sqrt(torch.segment_reduce(squares, "sum", lengths=self._lengths[1], unsafe=True), out=self.norms)
 
     @abc.abstractmethod
-    def measure(self) -> None:
+    def measure(self, ticket: object) -> None:
         """Write the L2 norm of all the gradients to `shared[0]`."""
 
     @abc.abstractmethod
     def measured(self) -> tuple[torch.Tensor, np.ndarray]:
-        """A copy of each chunk's sum of squares from the last `measure`, and how many chunks each row has."""
+        """Each chunk's sum of squares from the last `measure`, and how many chunks each record has."""
 
     @abc.abstractmethod
-    def run(self, batch: int, start: int, stop: int, ticket: object = None) -> None:
-        """Run these launches of a batch. The stores of one launch happen all or not at all.
-
-        On a CPU that holds for the whole call, and a second one with the same `ticket` does not repeat them.
-        """
+    def run(self, batch: int, start: int, stop: int, ticket: object) -> None:
+        """Run these launches of a batch. A second call with the same `ticket` repeats no store that has been made."""
 
     @abc.abstractmethod
     def readdress(self, batch: int, launch: int, addresses: Mapping[Buffer, Sequence[int]]) -> None:
-        """Give these columns other addresses, one for each row."""
+        """Give these buffers other addresses, one for each record."""

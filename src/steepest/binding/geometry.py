@@ -1,36 +1,15 @@
-"""A parameter's shape and layout, as the passes of a procedure with reductions see them."""
+"""A parameter's shape and layout, as the passes of a program with reductions see them."""
 
-import dataclasses
-import functools
 import math
 from typing import NamedTuple
 
-import torch
-
 from steepest.backends import table
-from steepest.binding.operands import Operands
-from steepest.compiler.program import OldPass, Program
+from steepest.compiler.operands import Operands
+from steepest.compiler.program import Program
 from steepest.tensors import layout
 from steepest.trace import graph
-from steepest.trace.graph import Buffer, Level
-
-
-def strided(param: torch.Tensor, buffers: tuple[Buffer, ...]) -> tuple[tuple[int, int], ...]:
-    """Its `layout.runs`, if it lies in another order than its state. Else nothing."""
-    is_apart = not param.is_contiguous() and any(buffer.level is Level.BLOCK for buffer in buffers)
-    return layout.runs(param) if is_apart else ()
-
-
-@functools.cache
-def with_strides(program: Program, dims: int) -> Program:
-    """For such a parameter, with that many runs."""
-    actions = [
-        one._replace(pass_=dataclasses.replace(one.pass_, dims=dims))
-        if isinstance(one, OldPass) and one.domain is Level.ELEMENT
-        else one
-        for one in program.actions
-    ]
-    return dataclasses.replace(program, actions=tuple(actions))
+from steepest.trace.graph import Level
+from steepest.trace.passes import Pass
 
 
 class Geometry(NamedTuple):
@@ -41,14 +20,17 @@ class Geometry(NamedTuple):
     whole: tuple[int, ...]
     is_sharded: bool
     opaque: tuple[tuple[str, int], ...]  # the sizes of those slots
-    dims: tuple[tuple[int, int], ...]  # as from `strided`
+    dims: tuple[tuple[int, int], ...]  # the parameter's `layout.runs`, if it lies in another order than its state
 
     @staticmethod
-    def of(operands: Operands, buffers: tuple[Buffer, ...]) -> "Geometry":
-        param, state = operands.param, operands.state
+    def of(operands: Operands, program: Program) -> "Geometry | None":
+        """None for an elementwise program over tensors that lie alike."""
+        param, state, buffers = operands.param, operands.state, program.buffers
+        is_apart = not param.is_contiguous() and any(buffer.level is Level.BLOCK for buffer in buffers)
+        if program.is_elementwise and not is_apart:
+            return None
         opaque = tuple([(name, state[name].numel()) for name, _, level in buffers if level is Level.OPAQUE])
-        dims = strided(param, buffers)
-        order = tuple(range(param.ndim)) if dims else layout.memory_order(param)
+        order, dims = (tuple(range(param.ndim)), layout.runs(param)) if is_apart else (layout.memory_order(param), ())
         return Geometry(tuple(param.shape), order, operands.whole_shape(), operands.shard is not None, opaque, dims)
 
     def size(self, level: Level) -> int:
@@ -57,19 +39,19 @@ class Geometry(NamedTuple):
     def strides(self, level: Level) -> tuple[int, ...]:
         return layout.dense_strides(level.shape(self.shape), self.order)
 
-    def words(self, one: OldPass) -> list[int]:
-        """A row for that pass, with the words that follow from the shape."""
-        words, shape = table.fields_of(one.pass_), one.domain.shape(self.shape)
-        row = [0] * words.count
-        row[table.SIZE] = math.prod(shape)
-        for (length, stride), found_dim in zip(words.dims, self.dims, strict=False):
-            row[length], row[stride] = found_dim
-        for level, axis in words.axes.items():
+    def record(self, pass_: Pass) -> list[int]:
+        """A record for that pass, with the fields that follow from the shape."""
+        fields, shape = table.fields_of(pass_), pass_.domain.shape(self.shape)
+        record = [0] * fields.count
+        record[table.SIZE] = math.prod(shape)
+        for (length, stride), found_dim in zip(fields.dims, self.dims, strict=False):
+            record[length], record[stride] = found_dim
+        for level, axis in fields.axes.items():
             if len(shape) >= -(dim := table.REDUCED_DIMS[level]):
-                found = shape[dim], self.strides(one.domain)[dim], self.size(one.domain.without(dim))
-                row[axis.length], row[axis.stride], row[axis.values] = found
-        for axes, word in words.sizes.items():
-            row[word] = graph.size_along(axes, self.whole)
-        for (name, _, level), word in words.copied.items():
-            row[word] = dict(self.opaque)[name] if level is Level.OPAQUE else self.size(level)
-        return row
+                found = shape[dim], self.strides(pass_.domain)[dim], self.size(pass_.domain.without(dim))
+                record[axis.length], record[axis.stride], record[axis.values] = found
+        for axes, field in fields.sizes.items():
+            record[field] = graph.size_along(axes, self.whole)
+        for (name, _, level), field in fields.copied.items():
+            record[field] = dict(self.opaque)[name] if level is Level.OPAQUE else self.size(level)
+        return record

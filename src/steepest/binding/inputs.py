@@ -1,57 +1,102 @@
-"""What the caller of a plan hands it for one step."""
+"""What the caller of a plan hands it for one step, and what the step's actions leave for each other."""
 
-import abc
+import functools
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from steepest.binding.operands import Operands
+from steepest import internals
+from steepest.backends.sparse_rows import SparseRows
+from steepest.compiler.operands import Operands
 from steepest.compiler.tracing import Settings
+from steepest.formats.entries import GRAD, PARAM
+from steepest.trace.graph import Value
 
 
-class Tensors:
-    """The tensors of one step as the caller holds them, and those that a watch has accepted."""
+class SparseGrad(NamedTuple):
+    """With its indices checked and in order."""
 
-    def __init__(self, params: list[Any], grads: list[Any], owners: list[Any], states: list[Any]) -> None:
-        self.params, self.grads = params, grads  # by row. A gradient may be None
-        self.owners, self.states = owners, states  # each state after its parameter, in any order
-        self.accepted_params: list[torch.Tensor] = []
+    name: str
+    grad: torch.Tensor
+    rows: SparseRows
+
+
+class Inputs:
+    """A plan keeps no tensor alive, so whatever has one during a step is here.
+
+    Args:
+        params: By index, as are the `grads`, which may be None.
+        states: Each at its parameter's place among the `owners`, which are in any order.
+        settings: Of each group.
+    """
+
+    def __init__(
+        self,
+        params: list[Any],
+        grads: list[Any],
+        owners: list[Any],
+        states: list[Any],
+        settings: Sequence[Settings] = (),
+    ) -> None:
+        self.params, self.grads, self.owners, self.states, self.settings = params, grads, owners, states, settings
+        self.indices = range(len(params))  # those that may have a gradient
+        self.accepted_params: list[torch.Tensor] = []  # by the guard
         self.accepted_state: list[torch.Tensor] = []  # alive until the step ends, whatever another thread does
+        self.operands: dict[int, Operands] = {}  # of those that cannot be guarded, and of gathered rows
+        self.sparse: dict[int, SparseGrad] = {}  # of the tables that are stepped by rows
+        self.shared: list[Value] = [0.0, 1.0, 0.0]  # a `GradSummary`, then the totals, then the shared slots
+        self.scratch: dict[object, Any] = {}  # by the action or the batch that it belongs to
 
-    def state_indices(self, rows: Iterable[int]) -> list[int]:
+    @classmethod
+    def of(cls, operands: Sequence[Operands], settings: Sequence[Settings] = ()) -> "Inputs":
+        params = [each.param for each in operands]
+        inputs = cls(params, [each.grad for each in operands], params, [each.state for each in operands], settings)
+        inputs.operands = dict(enumerate(operands))
+        return inputs
+
+    def state_indices(self, indices: Iterable[int]) -> list[int]:
         if self.owners is self.params:
-            return list(rows)
-        indices = dict(zip(map(id, self.owners), itertools.count()))
-        return [indices[id(self.params[row])] for row in rows]
+            return list(indices)
+        places = dict(zip(map(id, self.owners), itertools.count()))
+        return [places[id(self.params[index])] for index in indices]
 
-    def lists(self) -> tuple[list[Any], ...]:
-        return self.params, self.grads, self.owners, self.states, self.accepted_state, self.accepted_params
+    @functools.cached_property
+    def _states_by_id(self) -> dict[int, Any]:
+        return dict(zip(map(id, self.owners), self.states, strict=True))
 
+    def tensors(self, index: int) -> dict[str, torch.Tensor]:
+        """By the buffers' names, of a parameter that has been checked."""
+        if index in self.operands:
+            return self.operands[index].tensors()
+        state = self.states[index] if self.owners is self.params else self._states_by_id[id(self.params[index])]
+        return {**state, GRAD: self.grads[index], PARAM: self.params[index]}
 
-class Inputs(Tensors, abc.ABC):
-    """The tensors of one step, from a caller that can also check them."""
+    def store(self, index: int | None, targets: Mapping[str, torch.Tensor], values: Mapping[str, torch.Tensor]) -> None:
+        """Take new values that were not computed in place. `index` is None for the shared slots."""
+        if torch.is_grad_enabled():
+            for name, value in values.items():
+                targets[name].copy_(value)
+        elif values:  # in one call, which Ctrl-C cannot split
+            internals.foreach_copy_([*map(targets.__getitem__, values)], [*values.values()])
 
-    @abc.abstractmethod
     def checked(self, index: int) -> Operands:
         """A parameter that has a gradient, with its state made complete. It raises if they do not fit."""
+        return self.operands[index]
 
-    @abc.abstractmethod
     def name(self, index: int) -> str:
         """Of the parameter, for messages."""
+        return self.operands[index].name
 
-    def seed(self, index: int) -> int:
-        """Of the parameter's rounding noise."""
-        return index
-
-    @abc.abstractmethod
-    def shared(self, names: Sequence[str], settings: Settings, device: torch.device) -> dict[str, torch.Tensor]:
-        """The one tensor of each of these shared slots. Where there is none yet, `settings` has its first value."""
-
-    @abc.abstractmethod
     def state(self, index: int) -> dict[str, Any]:
         """The caller's own dict, of which `states` may have a copy."""
+        found: dict[str, Any] = self.states[index]
+        return found
+
+    def shared_slots(self, group: int, device: torch.device) -> Mapping[str, torch.Tensor]:
+        """The one tensor of each. Where there is none yet, the group's settings have its first value."""
+        return {}
 
     def without_state(self, indices: list[int]) -> list[int]:
         """Those of these parameters that are plain tensors, and are still to get their first state."""
@@ -59,7 +104,6 @@ class Inputs(Tensors, abc.ABC):
 
     def start(self, indices: Iterable[int]) -> None:
         """Make the first state of such parameters, which are known to fit."""
-        raise NotImplementedError
 
     def commit(self) -> None:
         """Keep the state that has been made, and show it in `owners` and `states`."""

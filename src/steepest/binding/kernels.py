@@ -1,180 +1,202 @@
-"""Many parameters' steps on the kernels: one launcher for each back end, device and bucket of the norm."""
+"""Binds programs to the kernels of LLVM or Triton, through tables of addresses."""
 
+import dataclasses
+import functools
 import importlib
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import NamedTuple, cast
+from collections.abc import Mapping, Sequence
+from typing import cast
 
 import numpy as np
 import torch
 
-from steepest.backends import sparse_rows
-from steepest.backends.table import EMPTY, Launcher
-from steepest.backends.torch.norms import moved
-from steepest.binding.operands import Operands
-from steepest.binding.scratch import Row, Scratch, elementwise, split
+from steepest import internals
+from steepest.backends import sparse_rows, table
+from steepest.binding.inputs import Inputs
+from steepest.binding.launcher import Action, Batch, Launcher, Norms, Record, SparseMode, Sums, in_a_call, split
+from steepest.binding.scratch import BatchTable
 from steepest.compiler.clipping import GradSummary
-from steepest.compiler.program import Program
-from steepest.runtime.statistics import Measured
-from steepest.trace.graph import Value
+from steepest.compiler.early_stores import with_early_stores
+from steepest.compiler.program import Program, Result
+from steepest.formats.entries import GRAD
+from steepest.tensors import layout
+from steepest.tensors.devices import moved
+from steepest.trace.graph import Buffer, Level, Value
+from steepest.trace.passes import Pass
 
-_STATS = len(GradSummary._fields)
-
-
-class _Part(NamedTuple):
-    launcher: Launcher
-    indices: np.ndarray | slice  # of its rows among all
-    bucket: int
+_HUGE = 1 << 22  # bytes
 
 
-class Launched(NamedTuple):
-    """A batch that has reductions or whole functions."""
-
-    launcher: Launcher
-    number: int  # among the launcher's batches
-    scratch: Scratch
-
-
-def _launcher_class(backend: str, for_sparse_rows: bool) -> type[Launcher]:
-    """Imported on first use: LLVM and Triton are slow to load, and Triton may be missing."""
-    module = importlib.import_module(
-        f"steepest.backends.{backend}.{'sparse_launcher' if for_sparse_rows else 'launcher'}"
-    )
-    launcher: type[Launcher] = module.Launcher
-    return launcher
-
-
-class Launchers:
-    """Holds addresses and none of the caller's tensors, so the caller must keep those alive and in place while it runs.
+class KernelLauncher(Launcher):
+    """Holds addresses and none of the caller's tensors. A table that is stepped by its sparse rows has one to itself.
 
     Args:
-        rows: Each after its index.
         addresses: At each index, the address of the parameter and then those of its state.
-        starts: Where each group's numbers start, and lastly how many there are.
+        grads: Where the address of each gradient will be on every step, or 0.
+        starts: Where each group's hyperparameters start, and lastly how many there are.
+        has_peers: Whether other ranks have parts of the gradient.
         has_replicas: Whether other ranks share the whole functions of plain tensors.
-        looked_up: The indices of the tables that are stepped by their lookups. Each has a launcher of its own.
     """
+
+    reads_own_norm = True
 
     def __init__(
         self,
-        rows: Iterable[tuple[int, Row]],
+        records: Mapping[int, Record],
         addresses: np.ndarray,
+        grads: np.ndarray,
         starts: Sequence[int],
+        has_peers: bool = False,
         has_replicas: bool = False,
-        looked_up: Container[int] = (),
     ) -> None:
-        by_launcher: dict[tuple[str, torch.device, int, int | None], dict[Program, dict[int, Row]]]
-        by_launcher = defaultdict(lambda: defaultdict(dict))
-        for index, row in rows:
-            by_launcher[(*row[:3], index if index in looked_up else None)][row.program][index] = row
-        self._parts: list[_Part] = []
-        self._tables: dict[int, sparse_rows.Launcher] = {}
-        self.stopping: list[Launched] = []  # the batches that `run` leaves to the caller, to take from pass to pass
-        self._straight: list[tuple[Launcher, int, int, Scratch | None]] = []  # the others, with their numbers of passes
-        for (backend, device, bucket, table), by_program in by_launcher.items():
-            cls, order, tables, scratches = _launcher_class(backend, table is not None), list[int](), [], []
-            for program, alike in by_program.items():
-                for own in split(program, alike, has_replicas):
-                    scratch = None if program.is_elementwise else Scratch(own, addresses, starts, cls.run_bytes)
-                    tables.append(scratch.batch if scratch else elementwise(own, addresses, starts))
-                    scratches.append(scratch)
-                    order += own
-            coupled = max([len(each.totals) + len(each.shared_stores) for each in by_program])
-            launcher = cls(tables, starts[-1], torch.zeros(_STATS + coupled, dtype=torch.float64, device=device))
-            if table is not None:
-                self._tables[table] = cast(sparse_rows.Launcher, launcher)
-            for number, scratch in enumerate(scratches):
-                if scratch and scratch.must_stop:
-                    self.stopping.append(Launched(launcher, number, scratch))
-                else:
-                    self._straight.append((launcher, number, len(tables[number].launches), scratch))
-            is_run = order == list(range(len(order)))  # a slice is quicker to take on every step
-            self._parts.append(_Part(launcher, slice(len(order)) if is_run else np.array(order), bucket))
-        self.count = len(self._parts)
-        self._addresses: np.ndarray | None = None
-        self._runs: list[tuple[memoryview, memoryview]] = []
+        (backend, _, _, mode), _, device, _, _, self.bucket, _, _ = next(iter(records.values()))
+        self._is_sparse = mode is SparseMode.ROWS
+        # Imported on first use: LLVM and Triton are slow to load, and Triton may be missing.
+        cls = importlib.import_module(f"steepest.backends.{backend}.{'sparse_' * self._is_sparse}launcher").Launcher
+        by_program: dict[tuple[Program, int], dict[int, Record]] = defaultdict(dict)
+        for index, record in records.items():
+            by_program[record.program, len(record.geometry.dims) if record.geometry else 0][index] = record
+        self._tables: list[BatchTable] = []
+        for (program, dims), alike in by_program.items():
+            program = variant(program, dims, stores_early=backend == "llvm" and not has_peers)
+            for own in split(alike, has_replicas, in_a_call) if program.calls else [alike]:
+                self._tables.append(BatchTable(program, own, addresses, starts, cls.run_bytes))
+        self._indices = [index for each in self._tables for index in each.records]
+        self.varying = [index for each in self._tables if each.program.calls for index in each.records]
+        coupled = max([len(program.totals) + len(program.shared_stores) for program, _ in by_program])
+        shared = torch.zeros(len(GradSummary._fields) + coupled, dtype=torch.float64, device=device)
+        self._native: table.Launcher = cls([each.batch for each in self._tables], starts[-1], shared)
+        self._shared = shared.unbind()
+        self._grads, self._places, self._run = grads, np.array(self._indices), None
+        if self._indices == list(range(first := self._indices[0], stop := first + len(records))):
+            self._run = self._native.grads.data, grads[first:stop].data  # NumPy is slow to copy a few
 
     @staticmethod
-    def ready(
-        steps: Sequence[tuple[Operands, Row]], hyperparameters: Sequence[Value], looked_up: Container[int] = ()
-    ) -> "Launchers":
-        """For one use, on parameters of one group."""
-        addresses = np.zeros((len(steps), max((len(row.program.buffers) for _, row in steps), default=1)), np.int64)
-        for own, (operands, _) in zip(addresses, steps, strict=True):
-            tensors = (operands.grad, operands.param, *operands.state.values())
-            own[: len(tensors)] = [tensor.data_ptr() or EMPTY for tensor in tensors][: len(own)]
-        rows = enumerate(row._replace(group=0) for _, row in steps)
-        launchers = Launchers(rows, addresses[:, 1:], [0, len(hyperparameters)], looked_up=looked_up)
-        launchers.set_hyperparameters(hyperparameters)
-        launchers.set_grads(addresses[:, 0].copy())
-        return launchers
+    def of(records: Mapping[int, Record], inputs: Inputs, starts: Sequence[int] = (0, 0)) -> "KernelLauncher":
+        """For tensors that no guard follows. They are among the `operands` of `inputs`."""
+        found = {index: [*inputs.tensors(index).values()] for index in records}
+        addresses = np.zeros((max(found) + 1, max(map(len, found.values()))), np.int64)
+        for index, tensors in found.items():
+            addresses[index, : len(tensors)] = [tensor.data_ptr() or table.EMPTY for tensor in tensors]
+        return KernelLauncher(records, addresses[:, 1:], addresses[:, 0].copy(), starts)
+
+    def follow(self, inputs: Inputs) -> None:
+        """For such a launcher of one parameter, whose tensors are now others of the same shapes."""
+        (index,), (own,) = self._indices, self._tables
+        found = {name: [tensor.data_ptr() or table.EMPTY] for name, tensor in inputs.tensors(index).items()}
+        (self._grads[index],) = found.pop(GRAD)
+        for number, pass_ in enumerate(own.program.passes):
+            self._native.readdress(0, number, {x: found[x.name] for x in pass_.buffers if x.name in found})
+
+    def batches(self, inputs: Inputs) -> list[Batch]:
+        batches = [_KernelBatch(self._native, number, each, inputs) for number, each in enumerate(self._tables)]
+        return [batch for batch in batches if batch.active]
 
     def set_hyperparameters(self, hyperparameters: Sequence[Value]) -> None:
-        for part in self._parts:
-            part.launcher.set_hyperparameters(hyperparameters)
+        self._native.set_hyperparameters(hyperparameters)
 
-    def set_grads(self, addresses: np.ndarray) -> None:
-        """The address of the gradient at each index, or 0 to leave that row out."""
-        if addresses is not self._addresses:  # they usually lie where they did, and NumPy is slow to copy a few
-            self._addresses = addresses
-            runs = [
-                (part.launcher.grads, addresses[part.indices]) for part in self._parts if type(part.indices) is slice
-            ]
-            self._runs = [(target.data, source.data) for target, source in runs]
-        for target, source in self._runs:
-            target[:] = source
-        for launcher, indices, _ in self._parts if len(self._runs) < self.count else ():
-            if type(indices) is not slice:
-                launcher.grads[:] = addresses[indices]
+    def first_actions(self, needs_norm: bool, by_tensor: bool) -> list[Action]:
+        actions: list[Action] = [self._take, self._native.measure, lambda _: self._native.measure_each()]
+        return actions[: 1 + needs_norm + by_tensor]
 
-    def set_lookups(self, by_index: Mapping[int, sparse_rows.SparseRows]) -> None:
-        """Those of every table that has a gradient. The caller keeps them alive."""
-        for index, launcher in self._tables.items():
-            launcher.take(by_index[index].words() if index in by_index else sparse_rows.NO_WORDS)
+    def _take(self, inputs: Inputs) -> None:
+        if self._run:
+            self._run[0][:] = self._run[1]
+        else:
+            self._native.grads[:] = self._grads[self._places]
+        if self._is_sparse:
+            found = inputs.sparse.get(self._indices[0])
+            cast(sparse_rows.Launcher, self._native).take(found.rows.words() if found else sparse_rows.NO_WORDS)
 
-    def measure(self, by_rows: bool = False) -> None:
-        """Give each launcher the norm of its own gradients, and perhaps that of each one."""
-        for part in self._parts:
-            part.launcher.measure()
-            if by_rows:
-                part.launcher.measure_rows()
+    def norm(self) -> torch.Tensor:
+        return self._shared[0]
+
+    def norms(self, by_tensor: bool) -> Norms:
+        if not by_tensor:
+            self._native.measure_each()
+        norms, indices, grads = self._native.norms.clone(), self._indices, self._native.grads.copy()
+        return lambda: {index: norm for index, norm, grad in zip(indices, norms.unbind(), grads, strict=True) if grad}
 
     def set_norms(self, norms: Mapping[int, torch.Tensor]) -> None:
-        """In place of what `measure` found for each row that has a gradient."""
-        for launcher, indices, _ in self._parts:
-            device, zero = launcher.norms.device, launcher.norms.new_zeros(())
-            launcher.norms.copy_(
-                torch.stack([moved(norms.get(index, zero), device) for index in np.r_[indices].tolist()])
-            )
+        own = self._native.norms
+        zero = own.new_zeros(())
+        own.copy_(torch.stack([moved(norms.get(index, zero), own.device) for index in self._indices]))
 
-    def norms(self) -> list[tuple[int, torch.Tensor]]:
-        """What `measure` found, each after its bucket."""
-        return [(part.bucket, part.launcher.shared[0]) for part in self._parts]
+    def share(self, positions: Sequence[int], inputs: Inputs) -> None:
+        for position in positions if positions and positions[-1] < len(self._shared) else ():
+            target, value = self._shared[position], inputs.shared[position]
+            if isinstance(value, torch.Tensor):
+                target.copy_(value.reshape(()), non_blocking=not target.is_cpu)
+            else:
+                target.fill_(value)
 
-    def measured(self) -> list[Measured]:
-        """What `measure` found for each row, before the next step overwrites it."""
-        return [Measured(*launcher.measured(), launcher.grads != 0, indices) for launcher, indices, _ in self._parts]
 
-    def share(self, stats: GradSummary, loss_scaled: bool) -> None:
-        """Give every launcher a loss scaler's findings, and the norm if that is a tensor."""
-        for part in self._parts:
-            shared = part.launcher.shared
-            for index, value in enumerate(stats):
-                if isinstance(value, torch.Tensor):
-                    shared[index].copy_(value.reshape(()), non_blocking=not shared.is_cpu)
-                elif index and loss_scaled:
-                    shared[index].fill_(value)
+def variant(program: Program, dims: int, stores_early: bool) -> Program:
+    """`dims`: as in a `Pass`."""
+    if (dims, stores_early) not in program.variants:
+        own = with_early_stores(program) if stores_early else program
+        strided = {x: dataclasses.replace(x, dims=dims) for x in own.passes if dims and x.domain is Level.ELEMENT}
+        parts = [strided.get(part, part) if isinstance(part, Pass) else part for part in own.parts]
+        program.variants[dims, stores_early] = dataclasses.replace(own, parts=tuple(parts))
+    return program.variants[dims, stores_early]
 
-    def share_coupled(self, start: int, values: torch.Tensor) -> None:
-        """Give the launchers that read them some of the totals and shared slots, which follow the statistics."""
-        for part in self._parts:
-            if len(shared := part.launcher.shared) > _STATS:
-                shared[_STATS + start : _STATS + start + len(values)].copy_(values, non_blocking=not shared.is_cpu)
 
-    def stats(self) -> GradSummary:
-        """Those of the last run, as tensors of their own."""
-        return GradSummary(*self._parts[0].launcher.shared[:_STATS].clone())
+class _KernelBatch(Batch):
+    def __init__(self, native: table.Launcher, number: int, own: BatchTable, inputs: Inputs) -> None:
+        super().__init__(own.program, own.records, own.must_wait)
+        self._native, self._number, self._table, self.has_values = native, number, own, bool(own.program.calls)
+        # The kernels leave out those without a gradient by themselves, but a whole function must not get them.
+        self.active = [x for x, i in enumerate(self.indices) if not own.program.calls or inputs.grads[i] is not None]
+        self.lead = (len(self.active),) if own.program.calls and len(self.indices) > 1 else ()
 
-    def run(self) -> None:
-        for launcher, number, passes, _ in self._straight:
-            launcher.run(number, 0, passes)
+    def passes(self, start: int, stop: int) -> list[Action]:
+        results = [result.buffer for call in self.program.calls for result in call.results]
+        late, actions = {buffer.name: buffer for buffer in (*self.program.passed, *results)}, list[Action]()
+        for index, pass_ in enumerate(self.program.passes[start:stop], start):
+            if buffers := {x: late[x.name] if x in pass_.stores else None for x in pass_.buffers if x.name in late}:
+                actions.append(functools.partial(self._address, index, buffers))
+        return [*actions, functools.partial(self._native.run, self._number, start, stop)]
+
+    def _address(self, index: int, buffers: Mapping[Buffer, Buffer | None], inputs: Inputs) -> None:
+        """Give a pass the results that it reads, and memory for the arguments that it writes."""
+        values, addresses = self.values(inputs), {}
+        for buffer, argument in buffers.items():
+            if argument:
+                values[buffer.name] = self._empty(argument)
+            value, addresses[buffer] = values[buffer.name], [0] * len(self.indices)
+            first, stride = value.data_ptr() or table.EMPTY, value.stride(0) * value.itemsize if self.lead else 0
+            for position, place in enumerate(self.active):
+                addresses[buffer][place] = first + position * stride
+        self._native.readdress(self._number, index, addresses)
+
+    def _order(self, level: Level) -> tuple[int, ...]:
+        order = self.geometry.order if level else ()
+        return (0, *[dim + 1 for dim in order]) if self.lead else order
+
+    def _empty(self, buffer: Buffer) -> torch.Tensor:
+        """NumPy asks Linux for huge pages, and torch does not: faulting small ones in costs more than filling them."""
+        shape, device = torch.Size(self.lead + buffer.level.shape(self.geometry.shape)), self.device
+        if device.type == "cpu" and shape.numel() * buffer.dtype.itemsize >= _HUGE:
+            memory = torch.from_numpy(np.empty(shape.numel(), f"f{buffer.dtype.itemsize}"))
+        else:
+            memory = torch.empty(shape.numel(), dtype=buffer.dtype, device=device)
+        return memory.as_strided(shape, layout.dense_strides(shape, self._order(buffer.level)))
+
+    def fitted(self, result: Result, value: torch.Tensor, inputs: Inputs) -> torch.Tensor:
+        (_, dtype, level), device = result.buffer, self.device
+        order = range(value.ndim) if result.slot else self._order(level)
+        is_ready = (value.dtype, value.device) == (dtype, device) and layout.is_plain(value) and level
+        # The last pass overwrites the state while it reads the results.
+        state = inputs.tensors(self.indices[0]) if self.geometry.opaque else {}
+        slots = [internals.storage_id(state[x.name]) for x in self.program.buffers if x.level is Level.OPAQUE]
+        if is_ready and layout.has_order(value, order) and internals.storage_id(value) not in slots:
+            return value
+        return layout.in_order(value, order, dtype, device) if level else moved(value, device).contiguous().clone()
+
+    def sums(self, wanted: Sequence[tuple[int, Buffer]]) -> Sums:
+        memory, found = self._table.memory, np.concatenate([self._table.positions(*each) for each in wanted])
+        positions = torch.from_numpy(found).to(memory.device, non_blocking=True)
+        return Sums(
+            lambda _: memory.index_select(0, positions),
+            lambda _, values: memory.index_copy_(0, positions, moved(values, memory.device)),
+        )

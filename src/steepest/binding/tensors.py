@@ -1,95 +1,161 @@
-"""The elementwise steps of the torch back end: together where they can be, and else one after the other."""
+"""Binds programs to the torch back end."""
 
+import functools
+import itertools
+import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Hashable, Mapping, Sequence
 
 import torch
 
-from steepest.backends.torch import executor, pieces
-from steepest.backends.torch.norms import is_ordinary
-from steepest.binding.operands import Operands
-from steepest.compiler.clipping import GradSummary
-from steepest.compiler.program import Program
-from steepest.compiler.tracing import Settings
+from steepest.backends.torch import executor, norms, pieces
+from steepest.binding.inputs import Inputs
+from steepest.binding.launcher import Action, Batch, Launcher, Norms, Record, Sums, in_a_call, split
+from steepest.compiler.program import Program, Result
 from steepest.formats.entries import GRAD, PARAM
 from steepest.tensors import layout
-from steepest.trace.graph import Level, takes_at_once
+from steepest.tensors.devices import moved, takes_at_once, widest_float, without_autocast
+from steepest.trace.graph import Buffer, Level
+from steepest.trace.passes import LAST
 
 
-class _Batch(NamedTuple):
-    indices: list[int]
-    pieces: list[pieces.Piece]
-    seeds: torch.Tensor
+class TensorLauncher(Launcher):
+    """Keeps memory for a pack of each batch, but none of the caller's tensors.
+
+    Args:
+        alone: The indices that are to be stepped one after the other, and as autograd and transforms can follow.
+    """
+
+    def __init__(self, records: Mapping[int, Record], alone: Container[int], has_replicas: bool = False) -> None:
+        self._records, self._alone, self._has_replicas = records, alone, has_replicas
+        self.bucket, self.varying = next(iter(records.values())).bucket, list(records)
+        self._norms: dict[int, torch.Tensor] = {}
+
+    def batches(self, inputs: Inputs) -> list[Batch]:
+        batches, alike = list[Batch](), defaultdict[tuple[Program, int], dict[int, Record]](dict)
+        for index, record in self._records.items():
+            if inputs.grads[index] is None:
+                continue
+            if index in self._alone or torch.is_grad_enabled() or not _can_join(inputs.tensors(index), record.program):
+                batches.append(_TensorBatch({index: record}, self._norms, inputs, in_place=False))
+            else:
+                alike[record.program, record.group][index] = record
+        for (program, _), records in alike.items():
+            if program.is_elementwise:
+                parts = [dict(sorted(records.items(), key=lambda x: not pieces.is_small(x[1].size, x[1].device)))]
+            else:
+                parts = [*split(records, self._has_replicas, in_a_call if program.calls else pieces.in_a_stack)]
+            batches += [_TensorBatch(part, self._norms, inputs, in_place=True) for part in parts]
+        return batches
+
+    def first_actions(self, needs_norm: bool, by_tensor: bool) -> list[Action]:
+        return [self._measure] if needs_norm else []
+
+    def _measure(self, inputs: Inputs) -> None:
+        operands, active = inputs.operands, [index for index in self._records if inputs.grads[index] is not None]
+        grads = [operands[index].grad if index in operands else inputs.grads[index] for index in active]
+        self._norms.clear()
+        self._norms.update(zip(active, norms.tensor_norms(grads), strict=True))
+
+    def norm(self) -> torch.Tensor:
+        return norms.total_norm(list(self._norms.values()))
+
+    def norms(self, by_tensor: bool) -> Norms:
+        return self._norms.copy().copy
+
+    def set_norms(self, norms: Mapping[int, torch.Tensor]) -> None:
+        self._norms.update({index: norms[index] for index in self._norms})
 
 
-class Batches:
-    """Keeps the pieces from step to step, and so memory for a pack of each batch, but none of the caller's tensors."""
+def layout_of(tensors: Mapping[str, torch.Tensor], program: Program) -> Hashable:
+    """Whatever decides a parameter's place in a batch, beside its record."""
+    can_join = _can_join(tensors, program)
+    return tensors[PARAM].shape, can_join, can_join and all(map(torch.Tensor.is_contiguous, tensors.values()))
 
-    def __init__(self) -> None:
-        self._key: list[Hashable] = []
-        self._batches: list[_Batch] = []
 
-    def step(
-        self,
-        rows: Mapping[int, tuple[Operands, Program]],
-        settings: Sequence[Settings],
-        stats: GradSummary,
-        norms: Mapping[int, torch.Tensor],
-    ) -> set[int]:
-        """Step those of `rows` that can be stepped together, and return their indices."""
-        if torch.is_grad_enabled():
-            return set()
-        if (key := [_key(index, *row) for index, row in rows.items()]) != self._key:
-            self._key, self._batches = [], []  # the old memory goes first
-            self._key, self._batches = key, _batches(rows)
-        for indices, own, seeds in self._batches:
-            (first, program), members = rows[indices[0]], [rows[index][0] for index in indices]
-            given = executor.Given(
-                settings[first.group].hyperparameters, stats, seeds, [norms[i] for i in indices if norms]
+def _can_join(tensors: Mapping[str, torch.Tensor], program: Program) -> bool:
+    scalars = [tensors[name] for name, _, level in program.buffers if level is Level.TENSOR]
+    is_alike = all(not scalar.ndim and scalar.device == tensors[PARAM].device for scalar in scalars)
+    return is_alike and all(layout.is_ordinary(tensors[buffer.name]) for buffer in program.buffers)
+
+
+class _TensorBatch(Batch):
+    def __init__(
+        self, records: Mapping[int, Record], norms: Mapping[int, torch.Tensor], inputs: Inputs, in_place: bool
+    ) -> None:
+        first = next(iter(records.values()))
+        program, device, geometry = first.program, first.device, first.geometry
+        super().__init__(program, records, program.must_wait(bool(geometry and geometry.is_sharded)))
+        self._norms, self._in_place, self.lead = norms, in_place, (len(records),) if len(records) > 1 else ()
+        self._seeds: int | torch.Tensor = first.seed
+        if self.lead:
+            seeds = torch.tensor([record.seed for record in records.values()], dtype=torch.int32, device="cpu")
+            self._seeds = seeds.to(device, non_blocking=takes_at_once(device))
+        is_packed = in_place and program.is_elementwise
+        self._pieces = pieces.of([*map(inputs.tensors, records)], program.passes[0]) if is_packed else None
+
+    def passes(self, start: int, stop: int) -> list[Action]:
+        return [functools.partial(self._run, start, stop)]
+
+    def release(self, inputs: Inputs) -> None:
+        inputs.scratch.pop((self, LAST), None)
+        super().release(inputs)
+
+    def _run(self, start: int, stop: int, inputs: Inputs) -> None:
+        targets = [*map(inputs.tensors, self.indices)]
+        with without_autocast(self.device):
+            if (run := inputs.scratch.get((self, LAST))) is None:
+                run = self._begun(start, stop, targets, inputs)
+            run.finish()
+        if results := run.results:
+            complex_ = {name for name in results if targets[0][name].is_complex()}
+            results = results | {name: torch.view_as_complex(results[name].contiguous()) for name in complex_}
+            inputs.store(self.indices[0], targets[0], results)
+
+    def _begun(self, start: int, stop: int, params: Sequence[pieces.Tensors], inputs: Inputs) -> executor.Run:
+        """Run all but the last of these passes, and the prologue of that one. So far nothing has been written."""
+        values, stacks = self.values(inputs), dict[str, torch.Tensor]()
+        if not self._in_place:
+            params = [{x.name: layout.as_real(params[0][x.name]) for x in self.program.buffers}]
+        if torch.is_grad_enabled():  # the backward pass needs the values that are about to be overwritten
+            params = [{name: tensor.clone() for name, tensor in params[0].items()}]
+        norms = [self._norms[index] for index in self.indices] if self._norms else []
+        hyperparameters, whole = inputs.settings[self.group].hyperparameters, self.geometry.whole
+        given = executor.Given(
+            params, values, hyperparameters, inputs.shared, self._seeds, norms, whole, self.device, self._in_place
+        )
+        for index in range(start, stop):
+            pass_ = self.program.passes[index]
+            shape = pass_.domain.shape(params[0][GRAD].shape)
+            piece = pieces.Stack(len(params), shape, stacks) if self.lead else pieces.Single(0, shape)
+            run = executor.Run(pass_, self._pieces or [piece], given)
+            if index < stop - 1:
+                run.finish()
+        if pass_.stage == LAST:
+            inputs.scratch[self, LAST] = run
+        return run
+
+    def fitted(self, result: Result, value: torch.Tensor, inputs: Inputs) -> torch.Tensor:
+        dtype = result.buffer.dtype if result.buffer.level else widest_float(self.device)
+        return value.to(self.device).to(dtype, copy=bool(result.slot))  # which may be another slot
+
+    def sums(self, wanted: Sequence[tuple[int, Buffer]]) -> Sums:
+        count, device = len(self.indices), self.device
+        shapes = {buffer.name: buffer.level.shape(self.geometry.shape) for _, buffer in wanted}
+        sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+        starts = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False))
+        runs = [(count * starts[x.name] + place * sizes[x.name], sizes[x.name]) for place, x in wanted]
+        positions = torch.cat([torch.arange(at, at + size, device=device) for at, size in runs])
+
+        def flat(inputs: Inputs) -> torch.Tensor:
+            return torch.cat([self.values(inputs)[name].reshape(-1) for name in shapes])
+
+        def write(inputs: Inputs, values: torch.Tensor) -> None:
+            parts = (
+                flat(inputs).index_copy(0, positions, moved(values, device)).split([count * x for x in sizes.values()])
             )
-            executor.run(program.passes[0].pass_, list(map(_row, members)), own, given)
-        return {index for batch in self._batches for index in batch.indices}
+            self.values(inputs).update(
+                {x: part.view(self.lead + shapes[x]) for x, part in zip(shapes, parts, strict=True)}
+            )
 
-
-def _row(operands: Operands) -> pieces.Row:
-    return {GRAD: operands.grad, PARAM: operands.param, **operands.state}
-
-
-def _tensors(operands: Operands) -> tuple[torch.Tensor, ...]:
-    return operands.grad, operands.param, *operands.state.values()
-
-
-def _key(index: int, operands: Operands, program: Program) -> Hashable:
-    """Whatever decides a row's place in a batch."""
-    param, tensors = operands.param, _tensors(operands)
-    if not (is_ordinary(param) and is_ordinary(operands.grad) and {*map(type, tensors)} <= {*layout.PLAIN_TYPES}):
-        return index
-    is_flat = all(map(torch.Tensor.is_contiguous, tensors))
-    grad, *others = map(torch.Tensor.data_ptr, tensors)
-    return index, program, operands.group, param.shape, param.device, is_flat, grad in others, *others
-
-
-def _batches(rows: Mapping[int, tuple[Operands, Program]]) -> list[_Batch]:
-    written = {index: [x for x in _tensors(each)[1:] if x.layout is torch.strided] for index, (each, _) in rows.items()}
-    in_turn, alike = layout.sharing(written), defaultdict(list)
-    for index, (operands, program) in rows.items():
-        if index not in in_turn and program.is_elementwise and _fits(operands, program):
-            alike[operands.group, operands.param.device, program].append(index)
-    batches = []
-    for (_, device, program), indices in alike.items():
-        indices.sort(key=lambda index: not pieces.is_small(rows[index][0].param.numel(), device))
-        members = [rows[index][0] for index in indices]
-        own = pieces.of(list(map(_row, members)), program.passes[0].pass_)
-        seeds = torch.tensor([each.seed for each in members], dtype=torch.int32, device="cpu")
-        batches.append(_Batch(indices, own, seeds.to(device, non_blocking=takes_at_once(device))))
-    return batches
-
-
-def _fits(operands: Operands, program: Program) -> bool:
-    scalars = [operands.state[name] for name, _, level in program.buffers if level is Level.TENSOR]
-    is_alike = all(not scalar.ndim and scalar.device == operands.param.device for scalar in scalars)
-    if not (is_alike and all(map(is_ordinary, _tensors(operands)))):
-        return False
-    grad, *others = map(torch.Tensor.data_ptr, _tensors(operands))
-    return not grad or grad not in others  # it must outlast the first write
+        return Sums(lambda inputs: flat(inputs).index_select(0, positions), write)

@@ -15,9 +15,10 @@ from steepest.compiler.pipeline import Pipeline
 from steepest.distributed import shards
 from steepest.formats import average
 from steepest.formats.entries import EMA, EMA_ROWS, EMA_SHARE, EMA_STEPS, EMA_TIME, STEP, TRAINING_WEIGHTS
+from steepest.internals import sharding
 from steepest.settings.options import Group
 from steepest.tensors import layout
-from steepest.trace.graph import widest_float
+from steepest.tensors.devices import widest_float
 
 BY_NAME = "steepest_training_weights"
 """The key under which a trainer's checkpoint has the weights that its model's file has only the average of."""
@@ -41,7 +42,7 @@ def as_saved(param: torch.Tensor, state: Mapping[str, Any], pipeline: Pipeline) 
 
 def others_as_held(name: str, param: Any, others: dict[str, Any]) -> dict[str, Any]:
     """Copies of the entries that no step reads, on the parameter's device and cut as it is."""
-    part = shards.local(param)
+    part = sharding.local(param)
     if EMA_ROWS in others:
         average.check_rows(name, others, part)
         if (others[EMA_ROWS] == _NO_ROWS).all():

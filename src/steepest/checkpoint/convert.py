@@ -12,9 +12,9 @@ from steepest.checkpoint.template import Template
 from steepest.compiler import fields
 from steepest.compiler.pipeline import Pipeline
 from steepest.formats.entries import AVERAGE, EMA, STEP, TRAINING_WEIGHTS, UNSTARTED
-from steepest.optim.inputs import named_params
 from steepest.rules import Rule
 from steepest.settings import learning_rates, options, parsing
+from steepest.settings.groups import check_groups, named_params, pipeline_of
 from steepest.settings.options import Group
 from steepest.state.maker import StateMaker
 
@@ -29,7 +29,7 @@ class Layout(NamedTuple):
 
     def pipelines(self, groups: Sequence[Group]) -> dict[torch.Tensor, Pipeline]:
         meant = [group | parsing.texts_in(group, self.rule, {}) for group in groups]
-        stepped = [(each["params"], options.pipeline_of(self.rule, each)) for each in self.as_stepped(meant)]
+        stepped = [(each["params"], pipeline_of(self.rule, each)) for each in self.as_stepped(meant)]
         return {param: pipeline for params, pipeline in stepped for param in params}
 
 
@@ -62,7 +62,7 @@ def written(
     for group in state_dict["param_groups"]:
         # Without NumPy's scalars, which `torch.load(weights_only=True)` refuses.
         group.update({key: fields.plain(value) for key, value in group.items() if key not in _OWN} | stamp)
-        for name in options.UNSAVED:  # ZeroRedundancyOptimizer copies them into the groups
+        for name in options.OF_THE_MACHINE:  # ZeroRedundancyOptimizer copies them into the groups
             group.pop(name, None)
     return state_dict
 
@@ -81,7 +81,7 @@ def read(
     format_1.upgrade_averages(saved_groups, saved_states)
     pairs = matching.match(saved_groups, own)
     groups = [_merge(group, theirs, layout.rule, requested) for group, (theirs, _) in zip(own, pairs, strict=True)]
-    options.check_groups(layout.rule, groups)
+    check_groups(layout.rule, groups)
     pipelines, keys = layout.pipelines(groups), [key for _, keys in pairs for key in keys]
     states: dict[Any, Any] = defaultdict(dict)
     for (name, index, param), key in zip(named_params(groups), keys, strict=True):

@@ -9,8 +9,8 @@ import torch
 from steepest.checkpoint import saved_state
 from steepest.checkpoint.origin import FORMAT
 from steepest.compiler.pipeline import Pipeline
-from steepest.distributed import shards
 from steepest.formats.entries import EMA, EMA_SHARE, EMA_STEPS, STEP, Table
+from steepest.internals import sharding
 from steepest.rules import Rule
 from steepest.settings.options import Group
 
@@ -36,9 +36,9 @@ def upgrade_averages(groups: Sequence[Group], states: dict[Any, Any]) -> None:
     """The average had the latest weights, a flag stood for its count, and it was not warmed up by default."""
     old = list(filter(is_of, groups))
     keys = [key for group in old for key in group["params"] if EMA in saved_state.present(states.get(key) or {})]
-    steps = max((float(shards.local(states[key].get(STEP, 1))) for key in keys), default=0.0)
+    steps = max((float(sharding.local(states[key].get(STEP, 1))) for key in keys), default=0.0)
     for key in keys:
-        is_started = float(shards.local(states[key].get(EMA_STEPS, 1))) > 0
+        is_started = float(sharding.local(states[key].get(EMA_STEPS, 1))) > 0
         states[key] = {**states[key], EMA_STEPS: max(steps, 1.0) if is_started else -steps, EMA_SHARE: 0.0}
     for group in old:
         if group.get("ema_decay") is not None:
@@ -46,7 +46,7 @@ def upgrade_averages(groups: Sequence[Group], states: dict[Any, Any]) -> None:
 
 
 def recoded(name: str, param: torch.Tensor, state: dict[str, Any], pipeline: Pipeline) -> dict[str, Any]:
-    """A slot that does not say what it `holds` was coded as a signed one. If it is none, this decodes the state."""
+    """A slot that does not say what it `holds` was quantized as a signed one. If it is none, this decodes the state."""
     declared, table = pipeline.rule.slots(), pipeline.table
     slots = tuple([slot._replace(holds=declared[slot.name].holds or "signed") for slot in table.slots])
     if slots == table.slots or not (old := Table.of(slots, table.averaged)).has_codes(state):

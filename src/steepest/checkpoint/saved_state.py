@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 
-from steepest.backends.torch.norms import as_real
 from steepest.checkpoint import averages
 from steepest.checkpoint.origin import ALGORITHM
 from steepest.compiler import fields
 from steepest.compiler.pipeline import Pipeline
-from steepest.distributed import sharded_state, shards
+from steepest.distributed import sharded_state
 from steepest.formats.entries import AVERAGE, STEP, TRAINING_WEIGHTS, Table
+from steepest.internals import sharding
 from steepest.rules import Rule
 from steepest.settings.options import Group
 from steepest.state import forms
 from steepest.tensors import layout
+from steepest.tensors.layout import as_real
 
 
 def present(entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,7 +52,7 @@ def check_complete(name: str, param: torch.Tensor, saved: Mapping[str, Any], pip
         if missing == [STEP] and STEP in group:
             advice = f"its group has one; if the algorithm is {type(rule).__name__}, copy that into each one's state"
         raise ValueError(f"the checkpoint lacks {missing} for {name}, which has only {list(saved)}: {advice}")
-    count = shards.local(saved.get(STEP, 0))
+    count = sharding.local(saved.get(STEP, 0))
     if isinstance(count, torch.Tensor) and count.numel() == 1:
         count = count.item() if layout.is_plain(count) else 0
     if isinstance(count, int | float) and not (count >= 0 and count % 1 == 0):
@@ -63,7 +64,7 @@ def check_values(name: str, state: Mapping[str, Any], table: Table) -> None:
     for slot in table.slots:
         is_size = slot.holds in ("positive", "squared") or slot.name == "square_avg"  # which centering keeps exact
         for entry in table.found(slot, state):
-            values = shards.local(state[entry.key])
+            values = sharding.local(state[entry.key])
             is_readable = isinstance(values, torch.Tensor) and layout.is_plain(values := values.detach())
             if is_readable and values.numel() and (values := as_real(values)).is_floating_point():
                 least = values.min().item()  # NaN if any is
@@ -89,10 +90,10 @@ def read(name: str, param: torch.Tensor, saved: Mapping[str, Any], pipeline: Pip
     given = sharded_state.to_local(name, param, {key: saved[key] for key in saved.keys() - others}, pipeline.table)
     try:
         forms.check_keys(name, saved, general, pipeline.table, param.shape)
-        forms.check(name, shards.local(param), given, pipeline, param.shape, loading=True)
+        forms.check(name, sharding.local(param), given, pipeline, param.shape, loading=True)
         held = averages.others_as_held(name, param, {key: copy.deepcopy(saved[key]) for key in others})
     except ValueError as error:
         raise ValueError(f"the checkpoint does not fit: {error}") from None
     with torch.no_grad():
-        entries = forms.converted(shards.local(param), given, pipeline, param.shape, copy=True)
+        entries = forms.converted(sharding.local(param), given, pipeline, param.shape, copy=True)
         return sharded_state.from_local(param, entries, pipeline.table) | held

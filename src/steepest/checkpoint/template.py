@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from steepest.checkpoint import resharding
-from steepest.distributed import shards
-from steepest.formats.codecs import QUANTIZED, SPANNING
+from steepest import internals
+from steepest.formats.codecs import QUANTIZED
 from steepest.formats.entries import STEP, Form, Table
+from steepest.internals import sharding
 from steepest.settings import parsing
 from steepest.settings.options import Group
 from steepest.tensors import layout
@@ -24,14 +24,10 @@ class Template:
     def __init__(self) -> None:
         self._marks: dict[int, dict[str, tuple[int, int]]] = {}  # by the parameter's id
 
-    def give_out(self, states: dict[Any, Any], own: Mapping[Any, Any]) -> None:
-        """Takes the `"state"` of a checkpoint on its way out, and the optimizer's, whose dicts are in it."""
-        if "torch.distributed.checkpoint" not in sys.modules:
-            return
-        self._marks = {id(param): _marks(state) for param, state in own.items() if isinstance(state, dict)}
-        for index, state in states.items():
-            if isinstance(state, dict) and (keys := [key for key in state if _is_spanning(key, state[key])]):
-                states[index] = state | {key: resharding.guarded(state[key]) for key in keys}
+    def give_out(self, states: Mapping[Any, Any]) -> None:
+        """Takes the optimizer's state, whose tensors are in a checkpoint on its way out."""
+        if "torch.distributed.checkpoint" in sys.modules:
+            self._marks = {id(param): _marks(state) for param, state in states.items() if isinstance(state, dict)}
 
     def take_back(
         self, name: str, param: torch.Tensor, saved: Mapping[str, Any], table: Table, group: Group, own: Group
@@ -54,10 +50,6 @@ class Template:
         return entries
 
 
-def _is_spanning(key: object, value: object) -> bool:
-    return isinstance(key, str) and key.endswith(SPANNING) and _can_tell(shards.local(value))
-
-
 def _is_from_files(group: Group, own: Group) -> bool:
     """And not edited by hand: a load also puts equal numbers in the place of a group's own."""
     return any(type(x) is float and x == own.get(key) and x is not own[key] for key, x in group.items())
@@ -70,8 +62,8 @@ def _may_differ(form: Form, group: Group) -> bool:
 
 def _marks(state: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
     """Where each tensor is, and how often torch has written to it. Nothing is written to an empty shard."""
-    parts = {key: shards.local(value) for key, value in state.items() if isinstance(key, str)}
-    return {key: (x.data_ptr(), x._version) for key, x in parts.items() if _can_tell(x)}
+    parts = {key: sharding.local(value) for key, value in state.items() if isinstance(key, str)}
+    return {key: (x.data_ptr(), internals.version(x)) for key, x in parts.items() if _can_tell(x)}
 
 
 def _can_tell(value: Any) -> bool:

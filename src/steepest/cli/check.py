@@ -18,7 +18,7 @@ from steepest.cli.tables import table
 from steepest.optim.optimizer import Optimizer
 from steepest.optim.registry import OPTIMIZERS
 from steepest.runtime import probe
-from steepest.trace.graph import widest_float
+from steepest.tensors.devices import widest_float
 
 _STEPS = 3
 _SHAPES = ((259, 259), (3, 3))  # several chunks of any kernel, a partial one, and one that is less than a vector

@@ -1,4 +1,4 @@
-"""The options that look at whole gradients before a step: clipping, skipping and a loss scaler's findings."""
+"""The options that look at whole gradients before a step: clipping, skipping and a what a loss scaler has found."""
 
 import math
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 
 from steepest import ops
-from steepest.backends.torch.norms import moved
 from steepest.rules import checks
-from steepest.trace.graph import Value, widest_float
+from steepest.tensors.devices import as_scalar
+from steepest.trace.graph import Value
 
 
 class GradSummary(NamedTuple):
@@ -21,13 +21,7 @@ class GradSummary(NamedTuple):
 
     def on(self, device: torch.device) -> "GradSummary":
         """As 0-d tensors there."""
-        return GradSummary(*[_on(device, value) for value in self])
-
-
-def _on(device: torch.device, value: Value) -> torch.Tensor:
-    if isinstance(value, torch.Tensor):
-        return moved(value.reshape(()), device)
-    return torch.full((), value, dtype=widest_float(device), device=device)
+        return GradSummary(*[as_scalar(value, device) for value in self])
 
 
 class Decision(NamedTuple):

@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 import torch
 
 from steepest.compiler.clipping import GradSummary
-from steepest.compiler.program import LAST, OldPass, Program, Result, Stage, Sum, WholeCall, is_skipped_alone
-from steepest.trace import graph, whole
+from steepest.compiler.program import Program, Result, Sum, WholeCall, is_skipped_alone
+from steepest.tensors import pytrees
+from steepest.trace import graph
 from steepest.trace.graph import Buffer, Kind, Level, Node, Trace
-from steepest.trace.passes import Pass, Reduction
+from steepest.trace.passes import LAST, Pass, Reduction, Stage
 
 _FIRST = Stage(0, 0)
 
@@ -55,7 +56,7 @@ class Cutter:
     """Call it within `trace`, so that equal nodes stay one.
 
     Args:
-        buffers: The tensors of a row.
+        buffers: The tensors of a parameter.
         shared: The names of the shared slots, which are not among those.
     """
 
@@ -90,23 +91,22 @@ class Cutter:
                 )
                 last.copies[buffer] = source
         calls = [self._call(call) for call in self._trace.calls]
-        # Within a turn the smaller levels come first, since the elements read them.
-        passes = [OldPass(*key, self._pass(self._drafts[key], key[1])) for key in sorted(self._drafts)]
-        actions: list[OldPass | WholeCall] = [*passes, *calls]
-        actions.sort(key=lambda action: action.stage)
-        actions.append(OldPass(LAST, Level.ELEMENT, self._pass(last, Level.ELEMENT, self._skip)))
+        # Within a stage the smaller levels come first, since the elements read them.
+        passes = [self._pass(self._drafts[key], *key) for key in sorted(self._drafts)]
+        parts: list[Pass | WholeCall] = [*passes, *calls, self._pass(last, LAST, Level.ELEMENT, self._skip)]
+        parts.sort(key=lambda part: part.stage)
         formulas = {name: self._lowered(node, Level.TENSOR) for name, node in shared_stores.items()}
         values = tuple(self._sums), tuple(self._kept), tuple(self._passed)
-        return Program(self._buffers, tuple(actions), self._trace.dtype, *values, formulas, bool(self._trace.answers))
+        return Program(self._buffers, tuple(parts), self._trace.dtype, *values, formulas, bool(self._trace.answers))
 
-    def _pass(self, draft: _Draft, domain: Level, skip: Node | None = None) -> Pass:
+    def _pass(self, draft: _Draft, stage: Stage, domain: Level, skip: Node | None = None) -> Pass:
         stores, reductions = draft.stores, tuple(draft.reductions)
         nodes = graph.ordered([*stores.values(), *(each.operand for each in reductions), *draft.unless.values()])
         used = [*(node.detail for node in nodes if node.op == "load"), *stores, *(each.result for each in reductions)]
         own = self._buffers if domain is Level.ELEMENT else self._buffers[:1]
         buffers = tuple(dict.fromkeys([*own, *used, *draft.copies.values()]))
         dtype = self._trace.dtype if domain is Level.ELEMENT else torch.float64
-        return Pass(buffers, stores, skip, dtype, reductions, draft.copies, draft.unless)
+        return Pass(buffers, stores, skip, dtype, reductions, draft.copies, draft.unless, stage, domain)
 
     def _find_stage(self, node: Node) -> Stage:
         """The first in which `node` can be computed."""
@@ -184,7 +184,12 @@ class Cutter:
             return value != 0 if node.kind is Kind.BOOL else value
 
         return WholeCall(
-            self._stage(call), function, whole.mapped(argument, arguments), list(on_host), outline, self._results[call]
+            self._stage(call),
+            function,
+            pytrees.mapped(argument, arguments),
+            graph.ordered(on_host),
+            outline,
+            self._results[call],
         )
 
 

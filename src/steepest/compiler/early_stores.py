@@ -5,7 +5,6 @@ rest either follows in the same native call, or can be taken up again after an i
 """
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 
 from steepest.compiler.program import Program, is_skipped_alone
@@ -15,25 +14,23 @@ from steepest.trace.graph import Buffer, Kind, Level, Node
 from steepest.trace.passes import Pass
 
 
-@functools.cache
 def with_early_stores(program: Program) -> Program:
-    """An equivalent procedure, or the same one where there is nothing to gain."""
+    """An equivalent program, or the same one where there is nothing to gain."""
     over_elements = [one for one in program.passes if one.domain is Level.ELEMENT]
     if program.calls or len(over_elements) < 2:  # a whole function may raise
         return program
     early, last = over_elements[-2:]
-    if program.totals and (skip := last.pass_.skip) is not None and is_skipped_alone(skip):
+    if program.totals and (skip := last.skip) is not None and is_skipped_alone(skip):
         return program  # the others need its share, which a pass that is skipped does not write
-    if not (stores := _finished(early.pass_, last.pass_)):
+    if not (stores := _finished(early, last)):
         return program
     loads = {node: graph.load(buffer) for buffer, node in stores.items()}
-    rest = _reading(loads, {buffer: node for buffer, node in last.pass_.stores.items() if buffer not in stores})
+    rest = _reading(loads, {buffer: node for buffer, node in last.stores.items() if buffer not in stores})
     passes = {
-        early: dataclasses.replace(early.pass_, stores=stores, skip=last.pass_.skip),
-        last: dataclasses.replace(last.pass_, stores=rest),
+        early: dataclasses.replace(early, stores=stores, skip=last.skip),
+        last: dataclasses.replace(last, stores=rest),
     }
-    actions = tuple([one._replace(pass_=passes.get(one, one.pass_)) for one in program.passes])
-    return dataclasses.replace(program, actions=actions, writes_early=True)
+    return dataclasses.replace(program, parts=tuple([passes.get(x, x) for x in program.passes]), writes_early=True)
 
 
 def _finished(early: Pass, last: Pass) -> dict[Buffer, Node]:

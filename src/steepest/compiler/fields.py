@@ -1,4 +1,4 @@
-"""Takes hyperparameters apart: numbers are inputs of a kernel, and the rest, the structure, selects one."""
+"""Takes hyperparameters apart: numbers are inputs of a kernel, and the rest, the kernel key, selects one."""
 
 import dataclasses
 import functools
@@ -13,8 +13,10 @@ from steepest.rules.base import OPTIONAL
 from steepest.trace.graph import Value
 
 T = TypeVar("T")
-_cached: Callable[[T], T] = functools.cache  # type: ignore[assignment]  # mypy does not see that a class is hashable
-_NUMBER = ...  # stands for a number in a structure
+KEPT = 128
+"""How many kinds of rule a cache remembers. What an optimizer uses lives as long as that does, and no longer."""
+_cached: Callable[[T], T] = functools.lru_cache(KEPT)  # type: ignore[assignment]  # mypy takes no class as hashable
+_NUMBER = ...  # stands for a number in a kernel key
 
 
 class _Record(NamedTuple):
@@ -97,9 +99,9 @@ def plain(value: Any) -> Any:
 
 
 def split(value: Any, numbers: list[Value]) -> Hashable:
-    """The structure of `value`. Its numbers are appended to `numbers`."""
+    """The kernel key of `value`. Its numbers are appended to `numbers`."""
     cls = type(value)
-    if cls is float or cls is int:
+    if cls is float or cls is int or cls is torch.SymFloat:
         numbers.append(value)
         return _NUMBER
     if cls is bool or cls is str or value is None:
@@ -107,40 +109,40 @@ def split(value: Any, numbers: list[Value]) -> Hashable:
     if cls is tuple:
         return tuple([split(entry, numbers) for entry in value])
     if dataclasses.is_dataclass(cls):
-        return _Record(cls, tuple([split(getattr(value, name), numbers) for name in names(cls)]))
+        return _Record(cls, tuple([split(getattr(value, x.name), numbers) for x in dataclasses.fields(value)]))
     if isinstance(value, torch.Tensor):
         if value.numel() != 1:
             raise ValueError(f"a hyperparameter must be one number, got a tensor of shape {tuple(value.shape)}")
         numbers.append(value)
         return _NUMBER
-    simpler = plain(value)
+    simpler = int(value) if cls is torch.SymInt else plain(value)
     return value if simpler is value else split(simpler, numbers)
 
 
-def join(structure: Hashable, number: Callable[[], Value]) -> Any:
+def join(kernel_key: Hashable, number: Callable[[], Value]) -> Any:
     """The reverse of `split`, calling `number` for each number in turn."""
-    if isinstance(structure, _Record):
-        values = [join(field, number) for field in structure.fields]
-        return unchecked(structure.cls, dict(zip(names(structure.cls), values, strict=True)))
-    if type(structure) is tuple:
-        return tuple(join(entry, number) for entry in structure)
-    return number() if structure is _NUMBER else structure
+    if isinstance(kernel_key, _Record):
+        values = [join(field, number) for field in kernel_key.fields]
+        return unchecked(kernel_key.cls, dict(zip(names(kernel_key.cls), values, strict=True)))
+    if type(kernel_key) is tuple:
+        return tuple(join(entry, number) for entry in kernel_key)
+    return number() if kernel_key is _NUMBER else kernel_key
 
 
-def field_structures(structure: Any) -> tuple[Hashable, ...]:
+def keys_of_fields(kernel_key: Any) -> tuple[Hashable, ...]:
     """Those of a dataclass's fields, from its own."""
-    return structure.fields  # type: ignore[no-any-return]
+    return kernel_key.fields  # type: ignore[no-any-return]
 
 
-def count_numbers(structure: Hashable) -> int:
-    if isinstance(structure, tuple):
-        return sum(map(count_numbers, structure))
-    return structure is _NUMBER
+def count_numbers(kernel_key: Hashable) -> int:
+    if isinstance(kernel_key, tuple):
+        return sum(map(count_numbers, kernel_key))
+    return kernel_key is _NUMBER
 
 
-def has_records(structure: Hashable) -> bool:
+def has_records(kernel_key: Hashable) -> bool:
     """Whether it holds a dataclass, such as a rule within a rule."""
-    return isinstance(structure, _Record) or (isinstance(structure, tuple) and any(map(has_records, structure)))
+    return isinstance(kernel_key, _Record) or (isinstance(kernel_key, tuple) and any(map(has_records, kernel_key)))
 
 
 def recording(cls: type[T], values: Mapping[str, Any]) -> tuple[T, set[str]]:

@@ -12,13 +12,18 @@ import torch
 from steepest.compiler import fields
 from steepest.compiler.pipeline import Pipeline
 from steepest.compiler.tracing import Settings
+from steepest.compiler.trial import Trial
 from steepest.formats.entries import SlotSpec, Table
 from steepest.trace import graph
 from steepest.trace.graph import Level, Node
 
 _SHAPES = ((64, 96), (96,), (8, 6, 3, 3))  # a rule may have a formula for each
 _KEEP_SIZES = ("add", "mul", "div", "where")
-_found: dict[Hashable, Table] = {}
+
+
+@functools.lru_cache(fields.KEPT)
+def _found(kernel_key: Hashable) -> dict[Table, Table]:
+    return {}
 
 
 def completed(pipeline: Pipeline) -> Pipeline:
@@ -27,17 +32,18 @@ def completed(pipeline: Pipeline) -> Pipeline:
     quantizable = [slot for slot in table.slots if slot.level is Level.ELEMENT and slot.narrowest != torch.float32]
     if not (undeclared := {slot.name for slot in quantizable if declared[slot.name].holds is None}):
         return pipeline
-    if (key := (fields.split(pipeline.rule, []), table)) not in _found:
+    if table not in (found := _found(fields.split(pipeline.rule, []))):
         traces = list(_traces(pipeline))
         slots = [_as_used(slot, traces) if slot.name in undeclared else slot for slot in table.slots]
-        _found[key] = Table.of(tuple(slots), table.averaged)
-    return pipeline.with_table(_found[key])
+        found[table] = Table.of(tuple(slots), table.averaged)
+    return pipeline.with_table(found[table])
 
 
 def _traces(pipeline: Pipeline) -> Iterator["_Uses"]:
+    settings = Settings(pipeline)
     for shape in _SHAPES:
         try:
-            yield _Uses(*Settings(pipeline).traced_rule(shape))
+            yield _Uses(*settings.traced_rule(shape, Trial(pipeline, settings.hyperparameters, shape)))
         except Exception:  # it need not take this shape. A faulty rule fails again at its step, with its parameter
             continue
 

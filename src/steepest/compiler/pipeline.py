@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 
@@ -20,14 +20,6 @@ from steepest.trace.graph import Kind, Level, Node, TraceError, Value
 ROUNDINGS = ("stochastic", "nearest", "compensated")
 
 
-class TensorInfo(NamedTuple):
-    """What the pipeline knows of one parameter's tensors, beside their values."""
-
-    dtypes: Mapping[str, torch.dtype]
-    seed: Value  # of the rounding noise
-    index: Value  # of each element
-
-
 @dataclass(frozen=True)
 class Pipeline:
     """The step of one group. Its fields may be concrete or traced."""
@@ -38,7 +30,7 @@ class Pipeline:
     ema_decay: Value
     state_dtype: torch.dtype | None
     rounding: str
-    differentiable: bool  # then 16-bit values are rounded to nearest, which lets a gradient through
+    differentiable: bool
     first_values: tuple[tuple[str, Value], ...]  # of the slots that declare a number to start from
     lazy: bool
     ema_warmup: bool
@@ -61,7 +53,7 @@ class Pipeline:
         declared, divisors = rule.slots().items(), rule._divisors()
         slots = tuple([SlotSpec.of(name, slot, divisors.get(name)) for name, slot in declared])
         table, lazy = Table.of(slots, ema_decay is not None), bool(lazy) or rule._is_lazy()
-        if lazy and state_dtype == INT4:  # a row at rest is coded anew with its block, and never forgets
+        if lazy and state_dtype == INT4:  # a row at rest is quantized anew with its block, and never forgets
             state_dtype = torch.int8
         first_values = tuple([(name, slot.init) for name, slot in declared if skippable and _declares_number(slot)])
         storage = state_dtype, rounding, bool(differentiable)
@@ -101,16 +93,14 @@ class Pipeline:
         entry = self.table.entries.get(key)
         return entry.level if entry else Level.ELEMENT
 
-    def __call__(
-        self, old: Mapping[str, Value], stats: GradSummary, info: TensorInfo
-    ) -> tuple[dict[str, Value], Value]:
-        """The new parameter and state, and the condition under which to keep the old ones."""
+    def __call__(self, old: Mapping[str, Node], stats: GradSummary) -> tuple[dict[str, Value], Value]:
+        """The new parameter and state, and the condition under which to keep the old ones. `old` has the loads."""
         decision = self.clipping.decide(stats)
         forms = {slot: self.table.found(slot, old) for slot in self.table.slots}
         param, step = old[PARAM], old[STEP] + 1
         if RESIDUAL in old:
-            param = rounding.join_weight(param, old[RESIDUAL], info.dtypes[PARAM])
-        grad = self._gradient(old[GRAD], decision.factor, forms, arithmetic_dtype(info.dtypes[PARAM]))
+            param = rounding.join_weight(param, old[RESIDUAL], old[PARAM].detail.dtype)
+        grad = self._gradient(old[GRAD], decision.factor, forms, arithmetic_dtype(old[PARAM].detail.dtype))
         state = {slot.name: _decoded(form, old) for slot, form in forms.items()}
         for slot, form in forms.items():
             if divisor := form[0].divisor:
@@ -118,14 +108,14 @@ class Pipeline:
         for name, value in self.first_values:
             if name in state:
                 state[name] = ops.where(1 / old[STEP] < 0, value, state[name])  # only for the count UNSTARTED
-        new_param, slots = self._checked(self.rule.update(param, grad, state, step))
+        new_param, slots = self.checked(self.rule.update(param, grad, state, step))
         idle = None
         if self.by_blocks:
             idle = (old[GRAD] == 0) & (1 / old[GRAD] < 0)
             new_param = ops.where(idle, param, new_param)
             slots = self._spared(idle, state, slots)
-        noise = Noise(info.seed, step, info.index, old[GRAD])
-        stored = self._encoded(new_param, slots, forms, old, info, noise, idle)
+        noise = Noise(graph.seed(), step, graph.index(), old[GRAD])
+        stored = self._encoded(new_param, slots, forms, old, noise, idle)
         return {STEP: step, **self._averaged(old), **stored}, decision.skipped
 
     def _spared(self, idle: Value, old: Mapping[str, Value], new: Mapping[str, Value]) -> dict[str, Value]:
@@ -154,23 +144,23 @@ class Pipeline:
         slots: Mapping[str, Value],
         forms: Mapping[SlotSpec, Form],
         old: Mapping[str, Value],
-        info: TensorInfo,
         noise: Noise,
         idle: Value,
     ) -> dict[str, Value]:
         def rounded(key: str, value: Value) -> Value:
-            if info.dtypes[key].itemsize > 2 or self.differentiable or self.level(key) is not Level.ELEMENT:
+            if old[key].detail.dtype.itemsize > 2 or self.level(key) is not Level.ELEMENT:
                 return value
-            return rounding.round_stochastically(_for_each(value, old[PARAM]), info.dtypes[key], noise)
+            exact = graph.lift(value, Kind.FLOAT)
+            return rounding.round_stochastically(exact, old[key].detail.dtype, noise, self.differentiable)
 
         new = {}
         for slot, form in forms.items():
             if (codec := form[0].codec) is None:
                 new[slot.name] = rounded(slot.name, slots[slot.name])
                 continue
-            value = _for_each(slots[slot.name], old[PARAM])
+            value = graph.lift(slots[slot.name], Kind.FLOAT)
             if divisor := form[0].divisor:
-                size = _for_each(slots[divisor.name], old[PARAM])
+                size = graph.lift(slots[divisor.name], Kind.FLOAT)
                 parts: Sequence[Value] = codecs.encode_ratio(value, size, divisor.holds, forms[divisor][0].codec, noise)
             elif idle is None:
                 parts = codec.encode(value, noise)
@@ -178,12 +168,12 @@ class Pipeline:
                 parts = cast(codecs.ByteCode, codec).amend(value, noise, idle)
             new.update({entry.key: part for entry, part in zip(form, parts, strict=True)})
         if RESIDUAL in old:
-            new[PARAM], new[RESIDUAL] = rounding.split_weight(_for_each(param, old[PARAM]), info.dtypes[PARAM])
+            new[PARAM], new[RESIDUAL] = rounding.split_weight(graph.lift(param, Kind.FLOAT), old[PARAM].detail.dtype)
         else:
             new[PARAM] = param if self.rounding == "nearest" else rounded(PARAM, param)
         return new
 
-    def _checked(self, result: object) -> tuple[Value, Mapping[str, Value]]:
+    def checked(self, result: object) -> tuple[Value, Mapping[str, Value]]:
         declared = sorted([slot.name for slot in self.table.slots])
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             found = "something else"
@@ -214,10 +204,3 @@ def _declares_number(slot: Slot) -> bool:
 def _decoded(form: Form, stored: Mapping[str, Value]) -> Value:
     parts, codec = [stored[entry.key] for entry in form], form[0].codec
     return parts[0] if codec is None else codec.decode(*parts)
-
-
-def _for_each(value: Value, like: Value) -> Value:
-    """A rule may give one number for all elements."""
-    if isinstance(like, Node):
-        return graph.lift(value, Kind.FLOAT)
-    return value if isinstance(value, torch.Tensor) and value.shape == like.shape else torch.zeros_like(like) + value

@@ -1,21 +1,21 @@
-"""From a group's pipeline to the procedures that the back ends run."""
+"""From a group's pipeline to the programs that the back ends run."""
 
 import dataclasses
 import functools
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
 
 import torch
 
-from steepest.binding.operands import Operands
 from steepest.compiler import fields
 from steepest.compiler.clipping import GradSummary
 from steepest.compiler.cutting import Cutter
-from steepest.compiler.pipeline import Pipeline, TensorInfo, arithmetic_dtype
+from steepest.compiler.operands import Operands
+from steepest.compiler.pipeline import Pipeline, arithmetic_dtype
 from steepest.compiler.program import Program
+from steepest.compiler.trial import Trial
 from steepest.formats.entries import EMA, EMA_SHARE, EMA_STEPS, GRAD, PARAM, STEP, Table
-from steepest.trace import graph, whole
+from steepest.trace import graph
 from steepest.trace.graph import Buffer, Kind, Level, Node, TraceError, Value
 
 _Dtypes = tuple[tuple[str, torch.dtype], ...]
@@ -30,20 +30,20 @@ _LEVELS = {
 
 
 class _Traces:
-    """The procedures of one structure, table and set of dtypes. Shapes that the rule does not tell apart share one."""
+    """The programs of one kernel key, table and set of dtypes. Shapes that the rule does not tell apart share one."""
 
     def __init__(self) -> None:
-        self.by_shape: dict[tuple[int, ...], tuple[Program, list[Value]]] = {}  # with `Settings._given_to_calls`
+        self.by_shape: dict[tuple[int, ...], tuple[Program, list[float]]] = {}  # with `Settings._given_to_calls`
         self.by_answers: dict[tuple[Hashable, ...], Program] = {}
 
 
-@functools.cache
+@functools.lru_cache(fields.KEPT)
 def _traces(kernel_key: Hashable, table: Table, dtypes: _Dtypes) -> _Traces:
     return _Traces()
 
 
 class Settings:
-    """A group's pipeline in two parts: the structure, which selects a procedure, and the numbers that it reads."""
+    """A group's pipeline in two parts: the kernel key, which selects a program, and the hyperparameters."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.hyperparameters: list[Value] = []
@@ -66,7 +66,7 @@ class Settings:
         self._pipeline = self._zeros = None
 
     def zeros(self) -> list[bool]:
-        """Whether each number is 0, which may turn a term off."""
+        """Whether each hyperparameter is 0, which may turn a term off."""
         if self._zeros is None:
             self._zeros = [not isinstance(number, torch.Tensor) and not number for number in self.hyperparameters]
         return self._zeros
@@ -120,88 +120,60 @@ class Settings:
         keys += [EMA, EMA_STEPS, EMA_SHARE] if table.averaged else []
         return self._program(table, tuple([(key, torch.float32) for key in keys]), tuple(shape), device)
 
-    def traced_rule(self, shape: tuple[int, ...]) -> tuple[Node, dict[str, Node], dict[str, Node]]:
+    def traced_rule(self, shape: tuple[int, ...], trial: Trial) -> tuple[Node, dict[str, Node], dict[str, Node]]:
         """The rule alone: the new parameter, the slots, and their new values."""
-        table, index = self.table_at(shape), itertools.count()
 
         def update() -> tuple[Node, dict[str, Node], dict[str, Node]]:
-            pipeline: Pipeline = fields.join(self.kernel_key, lambda: graph.hyperparameter(next(index))).with_table(
-                table
-            )
-            keys = PARAM, GRAD, STEP, *(slot.name for slot in table.slots)
-            old = {key: graph.load(Buffer(key, torch.float32, pipeline.level(key))) for key in keys}
+            pipeline = _with_nodes(self.kernel_key, self.table_at(shape))
+            keys = PARAM, GRAD, STEP, *(slot.name for slot in pipeline.table.slots)
+            old = {key: graph.load(Buffer(key, trial.dtype, pipeline.level(key))) for key in keys}
             param, grad, step = map(old.pop, keys[:3])
-            param, slots = pipeline.rule.update(param, grad, dict(old), step)
+            param, slots = pipeline.checked(pipeline.rule.update(param, grad, dict(old), step))
             return param, old, {name: value for name, value in slots.items() if isinstance(value, Node)}
 
-        trial = functools.partial(self._trial, shape, torch.float32, torch.device("cpu"))
-        return graph.within(graph.Trace(shape, torch.float32, trial), update)
+        return graph.within(graph.Trace(shape, trial.dtype, trial), update)
 
     def _program(self, table: Table, dtypes: _Dtypes, shape: tuple[int, ...], device: torch.device) -> Program:
-        if (table, dtypes) not in self._traces:  # the structure is slow to hash
+        if (table, dtypes) not in self._traces:  # the kernel key is slow to hash
             self._traces[table, dtypes] = _traces(self.kernel_key, table, dtypes)
         known = self._traces[table, dtypes]
         if program := known.by_answers.get(()):
             return program
-        program, hyperparameters = known.by_shape.get(shape, (None, None))
-        if program is None or hyperparameters != self._given_to_calls(program):
-            dtype = arithmetic_dtype(dict(dtypes)[PARAM])
-            trace = graph.Trace(shape, dtype, lambda: self._trial(shape, dtype, device))
+        is_fixed = {*map(type, shape)} <= {int}  # under torch.compile, a length may be a symbol
+        program, given = known.by_shape.get(shape, (None, None)) if is_fixed else (None, None)
+        if program is None or given != self._given_to_calls(program):
+            trial = Trial(self.pipeline, self.hyperparameters, shape, arithmetic_dtype(dict(dtypes)[PARAM]), device)
+
+            def result(_: Node) -> object:
+                if not trial.results:
+                    self.traced_rule(shape, trial)
+                return trial.results[len(trace.calls)]
+
+            trace = graph.Trace(shape, trial.dtype, result)
             program = graph.within(trace, lambda: _traced(self.kernel_key, table, dtypes, known))
-            known.by_shape[shape] = program, self._given_to_calls(program)
+            known.by_shape |= {shape: (program, self._given_to_calls(program))} if is_fixed else {}
         return program
 
-    def _given_to_calls(self, program: Program) -> list[Value]:
-        """The numbers that may decide what a whole function returns."""
-        return [
-            self.hyperparameters[i]
-            for i in program.call_hyperparameters
-            if not isinstance(self.hyperparameters[i], torch.Tensor)
-        ]
+    def _given_to_calls(self, program: Program) -> list[float]:
+        """The hyperparameters that may decide what a whole function returns."""
+        given = [self.hyperparameters[index] for index in program.call_hyperparameters]
+        return [float(value) for value in given if not isinstance(value, torch.Tensor)]
 
-    def _trial(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> list[Any]:
-        """What the rule's whole functions return at a first step. Tensors without memory do for most functions."""
-        one = functools.partial(torch.ones, (), dtype=torch.float64, device="cpu")
-        generator = torch.Generator().manual_seed(0)
 
-        def first(pipeline: Pipeline, key: str, init: Value, device: torch.device) -> torch.Tensor:
-            if pipeline.level(key) is Level.TENSOR:
-                return one()
-            own = pipeline.shape(key, shape, shape)
-            if device.type == "meta" or not callable(init):
-                return torch.zeros(own, dtype=dtype, device=device) + (init if isinstance(init, float | int) else 0)
-            return torch.randn(own, dtype=dtype, device="cpu", generator=generator).to(device)
-
-        def update(device: torch.device) -> None:
-            hyperparameters = iter(
-                [one() if isinstance(number, torch.Tensor) else number for number in self.hyperparameters]
-            )
-            pipeline: Pipeline = fields.join(self.kernel_key, hyperparameters.__next__).at(shape)
-            slots = pipeline.rule.slots()
-            state = {
-                slot.name: first(pipeline, slot.name, slots[slot.name].init, device) for slot in pipeline.table.slots
-            }
-            param, grad, step = (first(pipeline, key, torch.randn, device) for key in (PARAM, GRAD, STEP))
-            pipeline.rule.update(param, grad, state, step)
-
-        with torch.inference_mode(False), torch.no_grad(), torch._C._DisableFuncTorch():
-            try:
-                return whole.results_of(lambda: update(torch.device("meta")))
-            except Exception:  # it reads a value, or uses a tensor of its own
-                return whole.results_of(lambda: update(device))
+def _with_nodes(kernel_key: Hashable, table: Table) -> Pipeline:
+    pipeline: Pipeline = fields.join(kernel_key, map(graph.hyperparameter, itertools.count()).__next__)
+    return pipeline.with_table(table)
 
 
 def _traced(kernel_key: Hashable, table: Table, dtypes: _Dtypes, known: _Traces) -> Program:
-    trace, index = graph.active(), itertools.count()
-    pipeline: Pipeline = fields.join(kernel_key, lambda: graph.hyperparameter(next(index))).with_table(table)
+    trace, pipeline = graph.active(), _with_nodes(kernel_key, table)
     own = [Buffer(name, dtype, pipeline.level(name)) for name, dtype in dtypes]
     buffers = {buffer.name: buffer for buffer in own}
     buffers |= {name: Buffer(name, torch.float64, Level.TENSOR) for name in table.shared}
     stats = GradSummary(*map(graph.shared, range(len(GradSummary._fields))))
     stats = stats._replace(norm=graph.own_norm()) if pipeline.clipping.by_tensor else stats
     old = {name: graph.load(buffer) for name, buffer in buffers.items()}
-    info = TensorInfo({name: buffer.dtype for name, buffer in buffers.items()}, graph.seed(), graph.index())
-    new, skip = pipeline(old, stats, info)
+    new, skip = pipeline(old, stats)
     if (answers := tuple(trace.answers)) not in known.by_answers:
         stores = {buffers[name]: _checked(pipeline, buffers[name], value) for name, value in new.items()}
         shared_stores = {name: stores.pop(buffers[name]) for name in table.shared}

@@ -1,16 +1,14 @@
 """Sums over all ranks, such as the gradients' norm, in which each element counts once."""
 
 import math
-import sys
-import traceback
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from steepest.backends.torch.norms import moved
 from steepest.distributed import fsdp, shards
+from steepest.tensors.devices import moved
 from steepest.trace.graph import Level
 
 
@@ -59,27 +57,16 @@ class Ranks:
         self.add_up(total)
         return total.sqrt()
 
-    def wholes(self, norms: Mapping[int, torch.Tensor]) -> dict[int, torch.Tensor]:
-        return whole_norms(self.params, norms)
-
     def shard(self, index: int) -> shards.Shard | None:
         return shards.Shard(self.params[index]) if shards.is_sharded(self.params[index]) else None
 
     def weight(self, pieces: int) -> float:
+        """That which makes each of so many shards count once in a sum, however many ranks have it."""
         return pieces / self._members
 
     def add_up(self, values: torch.Tensor) -> None:
         for group in self._groups:
             torch.distributed.all_reduce(values, group=group)
-
-
-def group_of_zero() -> Any:
-    """That of the `ZeroRedundancyOptimizer` which is building an optimizer now. It tells that one nothing of it."""
-    zero: Any = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)
-    for frame, _ in traceback.walk_stack(None) if zero else ():
-        if frame.f_code is zero._init_local_optimizer.__code__:
-            return frame.f_locals["self"].process_group
-    return None
 
 
 def whole_norms(params: Sequence[Any], norms: Mapping[int, torch.Tensor]) -> dict[int, torch.Tensor]:

@@ -1,19 +1,19 @@
 """The checks of `replica_group`: a rank takes updates from the others, which must be stepping what it steps."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from steepest.backends.torch.norms import moved
+from steepest import internals
+from steepest.compiler.pipeline import Pipeline
 from steepest.compiler.tracing import Settings
 from steepest.distributed import shards
 from steepest.distributed.ranks import device_type_of
 from steepest.rules import Rule
-from steepest.settings import options
-from steepest.settings.options import Group
+from steepest.tensors.devices import moved
 
 _DISAGREE = (
     "the ranks of replica_group must have the same gradients, as after DDP's all-reduce, and these do not: "
@@ -21,14 +21,12 @@ _DISAGREE = (
 )
 
 
-def check_has_work(replica_group: Any, rule: type[Rule], groups: Sequence[Group]) -> None:
+def check_has_work(replica_group: Any, pipelines: Mapping[torch.Tensor, Pipeline], rule: type[Rule]) -> None:
     if not isinstance(replica_group, torch.distributed.ProcessGroup):
         raise TypeError(f"replica_group must be a process group, such as dist.group.WORLD; got {replica_group!r}")
-    for group in groups:
-        settings = Settings(options.pipeline_of(rule, group))
-        for param in (param for param in group["params"] if not shards.is_sharded(param)):
-            if torch.nn.parameter.is_lazy(param) or settings.outline(param.shape, param.device).calls:
-                return
+    for param in (param for param in pipelines if not shards.is_sharded(param)):
+        if torch.nn.parameter.is_lazy(param) or Settings(pipelines[param]).outline(param.shape, param.device).calls:
+            return
     raise ValueError(
         f"replica_group shares out work on whole matrices, and {rule.__name__} has none on plain tensors here: "
         "leave it out. Sharded parameters are shared out without it"
@@ -45,4 +43,4 @@ def check_agreement(replica_group: Any, params: Sequence[torch.Tensor]) -> None:
     own = torch.stack([which, moved(largest, device).double()])
     bounds = torch.stack([own, -own])
     torch.distributed.all_reduce(bounds, torch.distributed.ReduceOp.MAX, replica_group)
-    torch._assert_async((bounds[0] == -bounds[1]).all(), _DISAGREE)
+    internals.assert_async((bounds[0] == -bounds[1]).all(), _DISAGREE)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from steepest.binding.operands import Axis
+from steepest.compiler.operands import Axis
+from steepest.internals.sharding import joined, local, split
 from steepest.tensors import layout
 from steepest.trace.graph import AXES, Level
 
@@ -22,16 +23,6 @@ def sharded_indices(params: Sequence[object]) -> dict[int, None]:
     return dict.fromkeys(index for index, param in enumerate(params) if is_sharded(param))
 
 
-def local(tensor: Any) -> Any:
-    return getattr(tensor, "_local_tensor", tensor)
-
-
-def lie_alike(param: Any, other: Any) -> bool:
-    """Whether `other` is cut just as the sharded `param` is."""
-    own, spec = param._spec, getattr(other, "_spec", None)
-    return spec is not None and spec.placements == own.placements and (spec.mesh is own.mesh or spec.mesh == own.mesh)
-
-
 def local_grad(param: Any, grad: Any) -> Any:
     """This rank's part of the gradient, reduced first if it is partial. `grad` stays as it is."""
     if not (is_sharded(param) and is_sharded(grad)):
@@ -39,7 +30,7 @@ def local_grad(param: Any, grad: Any) -> Any:
     if grad.placements != param.placements:
         with torch.no_grad():
             grad = grad.redistribute(placements=param.placements)
-    part = grad._local_tensor
+    part = local(grad)
     return part.wait() if hasattr(part, "wait") else part
 
 
@@ -65,22 +56,13 @@ def placements_at(param: Any, level: Level) -> tuple[Any, ...]:
     return tuple(placement if is_kept(placement) else Replicate() for placement in param.placements)
 
 
-def joined(param: Any, part: torch.Tensor, shape: Sequence[int], stride: Sequence[int], placements: Any) -> Any:
-    """A `DTensor` on the parameter's mesh. `from_local` would move a part that is offloaded to the mesh's device."""
-    from torch.distributed.tensor import DTensor
-    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-
-    spec = DTensorSpec(param.device_mesh, tuple(placements), TensorMeta(torch.Size(shape), tuple(stride), part.dtype))
-    return DTensor(part, spec, requires_grad=False)
-
-
 def like(param: Any, part: torch.Tensor) -> Any:
     """The reverse of `local`, for other values of the parameter."""
     return joined(param, part, param.shape, param.stride(), param.placements) if is_sharded(param) else part
 
 
 class Shard(NamedTuple):
-    """A sharded parameter's layout, as the engine asks for it."""
+    """A sharded parameter's layout, as a plan asks for it."""
 
     param: Any
 
@@ -114,7 +96,7 @@ class Shard(NamedTuple):
             positions = torch.arange(shape[dim], device="cpu").view(
                 *[1] * len(shape[:dim]), shape[dim], *[1] * (-dim - 1)
             )
-            parts, _ = placement._split_tensor(positions, mesh.size(index), with_padding=False)
+            parts = split(positions, placement, mesh.size(index))
             order, lengths = torch.cat(parts, dim).flatten(), tuple([part.shape[dim] for part in parts])
             is_strided = not torch.equal(order, positions.flatten())
             cuts.append(Axis(mesh.get_group(index), dim, lengths, order if is_strided else None))

@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 
-from steepest import ops
-from steepest.backends.torch.norms import as_real
+from steepest import internals, ops
 from steepest.formats.entries import EMA, EMA_ROWS, EMA_SHARE, EMA_STEPS, EMA_TIME
 from steepest.tensors import layout
+from steepest.tensors.layout import as_real
 from steepest.trace.graph import Value
 
 _LEAST_DECAY = 1e-20  # as good as 0, and it has a logarithm
@@ -111,7 +111,7 @@ def catch_up_rows(
 @torch.no_grad()
 def catch_up(state: MutableMapping[str, Any], weights: torch.Tensor) -> None:
     """Of the whole tensor, which then owes nothing."""
-    torch._foreach_copy_(
+    internals.foreach_copy_(
         [as_real(state[EMA]), state[EMA_SHARE]], [as_real(current(state, weights)), torch.zeros_like(state[EMA_SHARE])]
     )
     state.pop(EMA_ROWS, None)

@@ -15,7 +15,7 @@ from steepest.trace.graph import BLOCK, Level, TraceError
 PARAM, GRAD = "<param>", "<grad>"  # beside the keys of the state, which no slot can then collide with
 STEP, RESIDUAL = "step", "param_residual"
 EMA, EMA_STEPS, EMA_SHARE, EMA_TIME, EMA_ROWS = "ema", "ema_started", "ema_share", "ema_time", "ema_rows"
-"""`engine.average` explains these."""
+"""`average` explains these."""
 AVERAGE = (EMA, EMA_STEPS, EMA_SHARE, EMA_TIME, EMA_ROWS)
 TRAINING_WEIGHTS = "training_weights"
 """Has a parameter's own weights while the model holds an average."""
@@ -67,7 +67,7 @@ class Entry(NamedTuple):
         return -(-elements // self.span)
 
     def shape(self, param: torch.Size) -> tuple[int, ...]:
-        """Of a coded one. Pairs keep the parameter's rows where they can, so that another's state does not fit."""
+        """Of a quantized one. Pairs keep the parameter's rows where they can, so that another's state does not fit."""
         if self.span == 2 and param and param[-1] % 2 == 0:
             return (*param[:-1], param[-1] // 2)
         return (self.length(param.numel()),) if self.span else tuple(param)
@@ -78,7 +78,7 @@ Form = tuple[Entry, ...]
 
 
 class Table:
-    """The entries of one rule under one set of options, in every format. Equal tables are one object."""
+    """The entries of one rule under one set of options, in every format. Equal tables are mostly one object."""
 
     def __init__(self, slots: tuple[SlotSpec, ...], averaged: bool) -> None:
         self.slots, self.averaged = slots, averaged
@@ -100,7 +100,7 @@ class Table:
 
     @staticmethod
     def of(slots: tuple[SlotSpec, ...], averaged: bool) -> "Table":
-        return (Table if torch.compiler.is_compiling() else _interned)(slots, averaged)
+        return (Table if torch.compiler.is_dynamo_compiling() else _interned)(slots, averaged)
 
     def form(self, slot: SlotSpec, dtype: torch.dtype) -> Form:
         """How `slot` is stored in `dtype`."""
@@ -122,7 +122,7 @@ class Table:
         return any(key in self.entries and self.entries[key].codec for key in state)
 
 
-_interned = functools.cache(Table)
+_interned = functools.lru_cache(1024)(Table)
 
 
 def _forms(slots: tuple[SlotSpec, ...]) -> dict[str, dict[torch.dtype | None, Form]]:

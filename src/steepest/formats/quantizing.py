@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from steepest.backends.torch.norms import loaded
+from steepest.backends.torch.operations import loaded
 from steepest.formats import codecs
 from steepest.formats.codecs import Codec
 from steepest.formats.entries import Form
@@ -42,7 +42,8 @@ def decoded(form: Form, parts: Sequence[torch.Tensor], shape: Sequence[int], dty
     value, codec = torch.empty(shape, dtype=dtype, device=parts[0].device), form[0].codec
     assert codec is not None
     for piece, *coded in _pieces(value, form, parts):
-        piece.copy_(codec.decode(*[loaded(part, torch.float32, piece.shape) for part in coded]))
+        values = [bits.unpacked(x, piece.shape) if x.dtype == torch.uint8 else loaded(x, torch.float32) for x in coded]
+        piece.copy_(codec.decode(*values))
     return value
 
 

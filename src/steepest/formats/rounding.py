@@ -4,7 +4,7 @@ import torch
 
 from steepest import ops
 from steepest.trace import bits
-from steepest.trace.graph import Value
+from steepest.trace.graph import Node, Value, apply, sample
 
 _BFLOAT16_NAN = 0x7FC0
 _SMALLEST_NORMAL_HALF = 2.0**-14
@@ -40,8 +40,8 @@ class Noise:
             return bits.shift_right(self._hash, 32 - width)
         if self._draws == 1:
             self._of_tensor = _mix(_mix(bits.to_int(self._step)) + self._seed)
-            for sample in bits.samples(self._grad, _SAMPLES):
-                self._of_tensor = (self._of_tensor ^ bits.of_float(sample)) * _GOLDEN
+            for part in range(_SAMPLES):
+                self._of_tensor = (self._of_tensor ^ bits.of_float(sample(part, _SAMPLES))) * _GOLDEN
             self._of_element = self._index * _GOLDEN + bits.of_float(self._grad)
         # The key is well mixed and the rest is one-to-one, so an element's noise is uniform however little it mixes.
         spread = self._of_element + _mix(self._of_tensor + self._draws)
@@ -71,9 +71,13 @@ def _to_float16(x: Value, push: Value) -> tuple[Value, Value]:
     return ops.where(x != x, x, with_sign_of(x, bits.as_float(cut) - offset)), exact - cut
 
 
-def round_stochastically(x: Value, dtype: torch.dtype, noise: Noise) -> Value:
-    """What to store for `x` in 16 bits: one of its two neighbours, with the mean `x`."""
-    return _to_bfloat16(x, noise.draw()) if dtype == torch.bfloat16 else _to_float16(x, noise.draw())[0]
+def round_stochastically(x: Node, dtype: torch.dtype, noise: Noise, differentiable: bool) -> Value:
+    """What to store for `x` in 16 bits: one of its two neighbours, with the mean `x`, and perhaps its derivative."""
+    stored = _to_bfloat16(x, noise.draw()) if dtype == torch.bfloat16 else _to_float16(x, noise.draw())[0]
+    if not differentiable:
+        return stored
+    rounded = bits.as_float(stored << 16) if dtype == torch.bfloat16 else stored
+    return x + apply("detach", ops.where(rounded == x, 0, rounded - x))
 
 
 def split_weight(x: Value, dtype: torch.dtype) -> tuple[Value, Value]:

@@ -1,4 +1,4 @@
-"""Updates as functions over nests of tensors or NumPy arrays."""
+"""Updates as functions over pytrees of tensors or NumPy arrays."""
 
 from steepest.functional.state import State
 from steepest.functional.updates import init, update, update_

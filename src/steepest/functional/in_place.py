@@ -7,14 +7,14 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from steepest.binding.inputs import Inputs
-from steepest.binding.operands import Operands
+from steepest.compiler.operands import Operands
 from steepest.compiler.pipeline import Pipeline
 from steepest.compiler.tracing import Settings
 from steepest.functional.state import Leaf, Shared, operands
 from steepest.interrupts import on_interrupt
 from steepest.runtime import plan
 
-_KEPT = 16  # plans for each thread. They hold no tensor, so one serves any nest of the same shapes
+_KEPT = 16  # plans for each thread. They hold no tensor, so one serves any pytree of the same shapes
 _warned: set[str] = set()
 
 
@@ -27,10 +27,10 @@ _plans = _Plans()
 
 
 class _Inputs(Inputs):
-    def __init__(self, leaves: Sequence[Leaf], shared: Shared, pipeline: Pipeline) -> None:
+    def __init__(self, leaves: Sequence[Leaf], shared: Shared, settings: Settings) -> None:
         params = [leaf.param for leaf in leaves]
-        super().__init__(params, [leaf.grad for leaf in leaves], params, [leaf.state for leaf in leaves])
-        self._leaves, self._shared, self._pipeline = leaves, shared, pipeline
+        super().__init__(params, [leaf.grad for leaf in leaves], params, [leaf.state for leaf in leaves], [settings])
+        self._leaves, self._shared = leaves, shared
 
     def name(self, index: int) -> str:
         return self._leaves[index].path
@@ -39,15 +39,15 @@ class _Inputs(Inputs):
         return self._leaves[index].state
 
     def checked(self, index: int) -> Operands:
-        return operands(self._leaves[index]._replace(grad=self.grads[index]), index, self._pipeline)
+        return operands(self._leaves[index]._replace(grad=self.grads[index]), index, self.settings[0].pipeline)
 
-    def shared(self, names: Sequence[str], settings: Settings, device: torch.device) -> Shared:
+    def shared_slots(self, group: int, device: torch.device) -> Shared:
         return self._shared
 
 
 def step_(pipeline: Pipeline, leaves: Sequence[Leaf], shared: Shared) -> None:
-    settings, inputs, plans = Settings(pipeline), _Inputs(leaves, shared, pipeline), _plans.by_use
-    # The ends tell most nests apart. Those that they do not take turns on one plan, which is then patched.
+    inputs, plans = _Inputs(leaves, shared, settings := Settings(pipeline)), _plans.by_use
+    # The ends tell most pytrees apart. Those that they do not take turns on one plan, which is then patched.
     ends = [(leaf.param.shape, leaf.param.dtype, leaf.param.device) for leaf in (*leaves[:1], *leaves[-1:])]
     key = settings.kernel_key, len(leaves), *ends
     if (kept := plans.pop(key, None)) is None:  # it is put back only after a whole step

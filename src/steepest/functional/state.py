@@ -1,4 +1,4 @@
-"""The state of the functional form, and how a caller's nests become one leaf for each parameter."""
+"""The state of the functional form, and how a caller's pytrees become one leaf for each parameter."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils import _pytree
 
-from steepest.binding.operands import Operands
+from steepest import internals
+from steepest.compiler.operands import Operands
 from steepest.compiler.pipeline import Pipeline
 from steepest.formats.entries import STEP, SlotSpec
-from steepest.functional import nests
-from steepest.functional.nests import Nest
+from steepest.functional import trees
 from steepest.runtime import routing
-from steepest.tensors import layout
-from steepest.trace.graph import Level, widest_float
+from steepest.state import forms
+from steepest.tensors.devices import widest_float
+from steepest.tensors.pytrees import PyTree
+from steepest.trace.graph import Level
 
 Shared = dict[str, torch.Tensor]
 """The shared slots, which belong to no leaf."""
@@ -27,22 +28,24 @@ class State:
     """What a rule remembers between updates. It is a pytree, so it passes through `vmap` and `torch.compile`.
 
     Args:
-        step: A nest of 0-d counts with the structure of the parameters, or one number for all.
-        slots: For each of the rule's slots, a nest with the structure of the parameters; for a shared one, its number.
+        step: A pytree of 0-d counts with the structure of the parameters, or one number for all.
+        slots: For each slot, a pytree with the structure of the parameters; for a shared slot, its number.
     """
 
-    step: Nest
-    slots: dict[str, Nest]
+    step: PyTree
+    slots: dict[str, PyTree]
 
 
-_pytree.register_pytree_node(
+internals.pytree.register_pytree_node(
     State,
     lambda state: ([state.step, state.slots], None),
     lambda values, _: State(**dict(zip(("step", "slots"), values, strict=True))),
     serialized_type_name="steepest.functional.State",
-    flatten_with_keys_fn=lambda state: ([(_pytree.GetAttrKey(key), value) for key, value in vars(state).items()], None),
+    flatten_with_keys_fn=lambda state: (
+        [(internals.pytree.GetAttrKey(key), value) for key, value in vars(state).items()],
+        None,
+    ),
 )
-torch.serialization.add_safe_globals([State])
 
 
 class Leaf(NamedTuple):
@@ -56,45 +59,45 @@ class Leaf(NamedTuple):
 
 
 def pack(
-    params: Nest, given: Sequence[Any], states: Sequence[Mapping[str, Any]], shared: Shared, slots: Sequence[SlotSpec]
+    params: PyTree, given: Sequence[Any], states: Sequence[Mapping[str, Any]], shared: Shared, slots: Sequence[SlotSpec]
 ) -> State:
-    def nest(key: str) -> Nest:
+    def tree(key: str) -> PyTree:
         if key in shared:
-            return nests.like(given[0] if given else None, shared[key])
-        # A slot that a parameter does not have is empty, so that every nest has the same structure.
+            return trees.like(given[0] if given else None, shared[key])
+        # A slot that a parameter does not have is empty, so that every pytree has the same structure.
         values = [state[key] if key in state else state[STEP].new_zeros(0) for state in states]
-        return nests.rebuild(params, iter([nests.like(*pair) for pair in zip(given, values, strict=True)]))
+        return trees.rebuild(params, iter([trees.like(*pair) for pair in zip(given, values, strict=True)]))
 
-    return State(step=nest(STEP), slots={slot.name: nest(slot.name) for slot in slots})
+    return State(step=tree(STEP), slots={slot.name: tree(slot.name) for slot in slots})
 
 
-def unpack(params: Nest, grads: Nest, state: State, pipeline: Pipeline, in_place: bool) -> tuple[list[Leaf], Shared]:
-    """Pair the nests' leaves. Whether a leaf's tensors fit each other is for `operands` to check."""
+def unpack(
+    params: PyTree, grads: PyTree, state: State, pipeline: Pipeline, in_place: bool
+) -> tuple[list[Leaf], Shared]:
+    """Pair the pytrees' leaves. Whether a leaf's tensors fit each other is for `operands` to check."""
     names, table = [slot.name for slot in pipeline.table.slots], pipeline.table
     if not isinstance(state, State):
         raise TypeError(f"state must be a functional.State, as functional.init returns; got {type(state).__name__}")
     if set(state.slots) != set(names):
         raise ValueError(f"state.slots has {list(state.slots)}, but {type(pipeline.rule).__name__} needs {names}")
     scalars = [STEP] + [slot.name for slot in table.slots if slot.scalar and not slot.shared]
-    columns = {STEP: nests.leaves(params, state.step, "state.step", spread=True)}
+    columns = {STEP: trees.paired(params, state.step, "state.step", spread=True)}
     for name in [name for name in names if name not in table.shared]:
-        columns[name] = nests.leaves(params, state.slots[name], f"state.slots[{name!r}]")
-    pairs = zip(nests.leaves(params, params, "params"), nests.leaves(params, grads, "grads"), strict=True)
+        columns[name] = trees.paired(params, state.slots[name], f"state.slots[{name!r}]")
+    pairs = zip(trees.paired(params, params, "params"), trees.paired(params, grads, "grads"), strict=True)
     leaves = []
     for index, ((path, given), (grad_path, grad)) in enumerate(pairs):
-        param = nests.as_tensor(path, given, in_place)
-        grad = None if grad is None else nests.as_tensor(grad_path, grad)
+        param = trees.as_tensor(path, given, in_place)
+        grad = None if grad is None else trees.as_tensor(grad_path, grad)
         param = param if in_place else _broadcast(param, grad)
         entries, own = {}, pipeline.at(param.shape)
         for key in [key for key in columns if key in own.table.entries]:
             where, value = columns[key][index]
             entries[key] = (
-                _scalar(where, value, param.device) if key in scalars else nests.as_tensor(where, value, in_place)
+                _scalar(where, value, param.device) if key in scalars else trees.as_tensor(where, value, in_place)
             )
             if own.level(key) is Level.ELEMENT:
                 entries[key] = entries[key] if in_place else _broadcast(entries[key], grad)
-            elif tuple(entries[key].shape) != (shape := own.shape(key, param.shape, param.shape)):
-                raise ValueError(f"{where} must have the shape {shape}, got {tuple(entries[key].shape)}")
         leaves.append(Leaf(path, given, param, grad, entries))
     if in_place:
         _give_own_scalars(leaves, scalars)
@@ -106,10 +109,12 @@ def operands(leaf: Leaf, index: int, pipeline: Pipeline) -> Operands:
     """Of a leaf that has a gradient. Raises if its tensors do not fit."""
     assert leaf.grad is not None
     routing.check(leaf.path, leaf.param, leaf.grad, pipeline)
-    for slot in pipeline.at(leaf.param.shape).table.slots:
-        if slot.level is Level.ELEMENT:
-            role = f"slot state.slots[{slot.name!r}]{leaf.path[len('params') :]}"
-            layout.check_pair(leaf.path, leaf.param, role, leaf.state[slot.name])
+    own, shape = pipeline.at(leaf.param.shape), leaf.param.shape
+    for key in [slot.name for slot in own.table.slots if not slot.scalar]:
+        role = f"slot state.slots[{key!r}]{leaf.path[len('params') :]}"
+        forms.check_entry(
+            leaf.path, role, leaf.param, own.table.entries[key], leaf.state[key], own.shape(key, shape, shape)
+        )
     return Operands(leaf.path, leaf.param, leaf.grad, leaf.state, seed=index)
 
 
@@ -132,7 +137,7 @@ def _scalar(path: str, value: Any, device: torch.device) -> torch.Tensor:
     if isinstance(value, (int, float)):
         return torch.full((), value, dtype=dtype, device=device)
     if not isinstance(value, torch.Tensor):
-        value = nests.as_tensor(path, np.require(value, float, "W") if nests.is_numpy(value) else value)
+        value = trees.as_tensor(path, np.require(value, float, "W") if trees.is_numpy(value) else value)
     if value.ndim:
         raise ValueError(f"{path} must be one number, got shape {tuple(value.shape)}")
     return torch.Tensor.to(value, device, dtype)

@@ -6,13 +6,17 @@ import enum
 class ScanField(enum.IntEnum):
     """The words that a scan is given, and that it answers in."""
 
-    LEARNING = 0  # 1: record the rows marked NEW. 0: compare those that are WATCHED
-    RECORDS = enum.auto()  # the address of the Row words
-    TENSORS = enum.auto()  # the address of the Tensor words: for each row the gradient, the parameter, then the state
+    LEARNING = 0  # 1: record the records marked NEW. 0: compare those that are KNOWN
+    START = enum.auto()  # of the indices to look at
+    STOP = enum.auto()
+    RECORDS = enum.auto()  # the address of the `RecordField`s
+    TENSORS = (
+        enum.auto()
+    )  # the address of the `TensorField`s: for each record the gradient, the parameter, then the state
     TENSORS_IN_RECORD = enum.auto()
     TENSOR_LENGTH = enum.auto()
-    GRADS = enum.auto()  # where to write each row's gradient's address, or 0 if it has none or has changed
-    CHANGED = enum.auto()  # where to list the rows that have a gradient and do not match their record
+    GRADS = enum.auto()  # where to write each record's gradient's address, or 0 if it has none or has changed
+    CHANGED = enum.auto()  # where to list the records whose parameters have gradients and do not match
     CHANGED_COUNT = enum.auto()
     MOVED = enum.auto()  # set when a parameter or its state is found at another address
     MATCHES = enum.auto()  # scratch
@@ -21,7 +25,7 @@ class ScanField(enum.IntEnum):
 class Status(enum.IntEnum):
     UNKNOWN = 0
     NEW = enum.auto()
-    WATCHED = enum.auto()
+    KNOWN = enum.auto()
 
 
 class RecordField(enum.IntEnum):

@@ -1,4 +1,4 @@
-"""The IR of the scan that compares every tensor of a step with its record. `engine/watch.py` has the same in Python.
+"""The IR of the scan that compares every tensor of a step with its record. `guard.py` has the same in Python.
 
 It runs with the interpreter's lock held, on the lists that it is given. It writes to no tensor.
 """
@@ -9,9 +9,9 @@ from collections.abc import Callable
 from steepest.backends import table
 from steepest.backends.llvm import target
 from steepest.backends.llvm.ir import I32, I64, PTR, VOID, Function, Module, Val, constant
-from steepest.guard import tensor_fields
 from steepest.guard.records import RecordField, ScanField, Status, TensorField
-from steepest.guard.tensor_fields import INLINE_DIMS, Fields
+from steepest.internals import tensor_fields
+from steepest.internals.tensor_fields import INLINE_DIMS, Fields
 
 _LISTS = 6  # params, grads, owners, states, and the two that it appends to: state tensors, and parameters
 _PYTHON_API = ("PyList_Size", "PyList_GetItem", "PyList_Append", "PyDict_Size", "PyDict_GetItem")
@@ -99,17 +99,17 @@ def _item(f: Function, items: Val, index: Val) -> Val:
 
 
 def _record(f: Function) -> None:
-    """`record(job, index, *lists)` gives the row its gradient's address if all of its tensors match."""
+    """`record(job, index, *lists)` gives the record its gradient's address if all of its tensors match."""
     job, index, params, grads, owners, states, held, stepped = f.args
     record = f.at(f.load(PTR, job, ScanField.RECORDS), "i64", f.binary("mul", index, len(RecordField)))
-    wanted = f.binary("sub", constant(I64, Status.WATCHED), f.load(I64, job, ScanField.LEARNING))
+    wanted = f.binary("sub", constant(I64, Status.KNOWN), f.load(I64, job, ScanField.LEARNING))
     f.return_unless(f.binary("icmp eq", f.load(I64, record, RecordField.STATUS), wanted))
     param, state_index = _item(f, params, index), f.load(I64, record, RecordField.STATE_INDEX)
     f.return_unless(f.binary("icmp eq", _item(f, owners, state_index), param))
     state, first = _item(f, states, state_index), f.binary("mul", index, f.load(I64, job, ScanField.TENSORS_IN_RECORD))
 
-    def words(buffer: Val | int) -> Val:
-        start = f.binary("mul", f.binary("add", first, buffer), f.load(I64, job, ScanField.TENSOR_LENGTH))
+    def words(position: Val | int) -> Val:
+        start = f.binary("mul", f.binary("add", first, position), f.load(I64, job, ScanField.TENSOR_LENGTH))
         return f.at(f.load(PTR, job, ScanField.TENSORS), "i64", start)
 
     f.store(constant(I64, 0), job, ScanField.MATCHES)
@@ -117,26 +117,27 @@ def _record(f: Function) -> None:
     f.return_unless(f.binary("icmp ne", f.load(I64, job, ScanField.MATCHES), 0))  # or the parameter would pass for it
     f.call(VOID, "tensor", job, param, words(1))
     count = f.load(I64, record, RecordField.TENSOR_COUNT)
-    with f.loop(2, count) as buffer:
-        entry = f.external(PTR, "PyDict_GetItem", state, f.load(PTR, words(buffer), TensorField.KEY))  # null if no dict
+    with f.loop(2, count) as position:
+        entry = f.external(
+            PTR, "PyDict_GetItem", state, f.load(PTR, words(position), TensorField.KEY)
+        )  # null if no dict
         f.return_unless(f.binary("icmp ne", entry, Val(PTR, "null")))
-        f.call(VOID, "tensor", job, entry, words(buffer))
+        f.call(VOID, "tensor", job, entry, words(position))
         f.external(I32, "PyList_Append", held, entry)
     f.return_unless(f.binary("icmp eq", f.load(I64, job, ScanField.MATCHES), count))
     _expect(f, f.external(I64, "PyDict_Size", state), record, RecordField.STATE_LENGTH)
     f.external(I32, "PyList_Append", stepped, param)
-    f.store(constant(I64, Status.WATCHED), record, RecordField.STATUS)
+    f.store(constant(I64, Status.KNOWN), record, RecordField.STATUS)
     f.store(f.load(I64, words(0), TensorField.ADDRESS), f.load(PTR, job, ScanField.GRADS), index)
 
 
 def _scan(f: Function) -> None:
     job, _, grads, *_ = f.args
-    addresses, comparing = (
-        f.load(PTR, job, ScanField.GRADS),
-        f.binary("icmp eq", f.load(I64, job, ScanField.LEARNING), 0),
-    )
+    addresses = f.load(PTR, job, ScanField.GRADS)
+    comparing = f.binary("icmp eq", f.load(I64, job, ScanField.LEARNING), 0)
     f.store(constant(I64, 0), job, ScanField.CHANGED_COUNT)
-    with f.loop(0, f.external(I64, "PyList_Size", grads)) as index:
+    stop = f.minimum(f.load(I64, job, ScanField.STOP), f.external(I64, "PyList_Size", grads))
+    with f.loop(f.load(I64, job, ScanField.START), stop) as index:
         with f.when(comparing):
             f.store(constant(I64, 0), addresses, index)
         grad = f.cast("ptrtoint", f.external(PTR, "PyList_GetItem", grads, index), "i64")

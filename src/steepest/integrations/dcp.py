@@ -3,13 +3,13 @@
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from steepest.checkpoint.averages import CARRIED
 from steepest.formats.codecs import SPANNING
 from steepest.formats.entries import EMA, EMA_ROWS, EMA_SHARE, EMA_TIME, STEP, TRAINING_WEIGHTS
+from steepest.internals import sharding
 
 __all__ = ["LoadPlanner"]
 
@@ -71,4 +71,4 @@ class LoadPlanner(DefaultLoadPlanner):
 
     def _replace(self, key: str, value: Any) -> None:
         self.state_dict[key] = value
-        set_element(self.original_state_dict, self.mappings.get(key, (key,)), value)
+        sharding.set_element(self.original_state_dict, self.mappings.get(key, (key,)), value)

@@ -15,7 +15,7 @@ from steepest.optim import registry
 from steepest.optim.optimizer import Optimizer
 from steepest.reading.table import Roles, listed
 from steepest.settings import parsing
-from steepest.settings.options import Group
+from steepest.settings.options import OF_ALL_GROUPS, Group
 
 __all__ = ["attach"]
 
@@ -27,7 +27,7 @@ _REFUSED = {
     "is_fsdp_enabled": "FSDP, which replaces the parameters",
     "is_fsdp_xla_enabled": "FSDP, which replaces the parameters",
 }
-_KEPT_ON_RESUME = ("max_grad_norm", "skip_nonfinite", "skip_above", "clip_by", "ema_decay", "ema_warmup")
+_KEPT_ON_RESUME = (*OF_ALL_GROUPS, "ema_decay", "ema_warmup")
 
 
 def attach(trainer: Any, name: str = "adamw", *, roles: Roles | None = None, **options: Any) -> Optimizer:

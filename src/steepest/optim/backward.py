@@ -1,23 +1,22 @@
 """Stepping each parameter as soon as its gradient is ready."""
 
+import itertools
 from collections import Counter
 from types import TracebackType
-from typing import NamedTuple
 
 import torch
-from torch._compile import _disable_dynamo
 from torch.utils.hooks import RemovableHandle
 
+from steepest import internals
 from steepest.compiler.tracing import Settings
-from steepest.optim.inputs import coupling_problem, named_params
 from steepest.optim.optimizer import Optimizer
-from steepest.optim.stepper import Stepper
-from steepest.settings import options
+from steepest.runtime.shared_slots import coupling_problem
+from steepest.settings.groups import clipping_of, named_params, pipeline_of
 from steepest.settings.options import Group
 
 
 def _check(optimizer: Optimizer, group: Group) -> None:
-    clipping = options.clipping_of(optimizer._stepper.rule, [group])
+    clipping = clipping_of(optimizer._stepper.rule, [group])
     if clipping.needs_norm and not clipping.by_tensor:
         raise ValueError(
             "step_in_backward cannot honour max_grad_norm or skip_nonfinite, nor skip_above: they need every gradient "
@@ -29,21 +28,15 @@ def _check(optimizer: Optimizer, group: Group) -> None:
         raise ValueError("step_in_backward cannot honour fused=True: a GradScaler speaks only after the backward pass")
 
 
-class _Position(NamedTuple):
-    name: str
-    group: int
-    in_group: int
-    seed: int  # its index among all
-
-
 class Handle:
     """Ends `step_in_backward`, by `remove()` or at the end of a `with` block."""
 
     def __init__(self, optimizer: Optimizer, accumulation_steps: int) -> None:
         self._optimizer, self._accumulation_steps = optimizer, accumulation_steps
         self._hooks: dict[torch.Tensor, RemovableHandle] = {}
-        self._positions: dict[torch.Tensor, _Position] = {}
-        self._steppers: dict[_Position, Stepper] = {}
+        self._backward_pass: int | None = None  # the one for which the next two were read
+        self._members = dict(zip(map(id, optimizer._params()), itertools.count()))  # from an id to an index
+        self._groups: list[Group] | None = None  # as they are stepped
         self._gradients: Counter[torch.Tensor] = Counter()  # since the last step()
         self._follow_groups()
         self._step_hook: RemovableHandle | None = optimizer.register_step_post_hook(self._after_step)
@@ -62,53 +55,46 @@ class Handle:
         self.remove()
 
     def _follow_groups(self) -> None:
-        """Find each parameter, and hook those that were added or thawed since the last time."""
-        self._positions, seen = {}, Counter[int]()
-        for index, (name, group, param) in enumerate(named_params(self._optimizer._groups())):
-            self._positions[param] = _Position(name, group, seen[group], index)
-            seen[group] += 1
+        """Hook the parameters that were added or thawed since the last time."""
+        for param in self._optimizer._params():
             if param.requires_grad and param not in self._hooks and not torch.nn.parameter.is_lazy(param):
                 self._hooks[param] = param.register_post_accumulate_grad_hook(self._on_gradient)
 
-    def _position(self, param: torch.Tensor) -> _Position | None:
-        groups, known = self._optimizer.param_groups, self._positions.get(param)
-        params = groups[known.group]["params"] if known and known.group < len(groups) else ()
-        if not (known and known.in_group < len(params) and params[known.in_group] is param):
-            self._follow_groups()
-        return self._positions.get(param)
-
-    @_disable_dynamo
+    @internals.outside_dynamo
     def _on_gradient(self, param: torch.Tensor) -> None:
-        if (position := self._position(param)) is None:  # it has left the optimizer
+        if (backward_pass := internals.backward_pass_id()) != self._backward_pass:
+            old, self._members = self._members, dict(zip(map(id, self._optimizer._params()), itertools.count()))
+            self._backward_pass, self._groups = backward_pass, None
+            if old.get(id(param)) != self._members.get(id(param)):  # others may have been put before it
+                self._follow_groups()
+        if id(param) not in self._members:  # it has left the optimizer
             return
         self._gradients[param] += 1
         if self._gradients[param] > self._accumulation_steps:
+            name = next(name for name, _, each in named_params(self._optimizer.param_groups) if each is param)
             raise RuntimeError(
-                f"{position.name} has been updated, and now got a further gradient: call step() after every "
+                f"{name} has been updated, and now got a further gradient: call step() after every "
                 f"{self._accumulation_steps} backward passes, and checkpoint shared weights with use_reentrant=False"
             )
         if self._gradients[param] == self._accumulation_steps:
-            self._step(param, position)
+            self._step(param)
             param.grad = None
 
-    def _step(self, param: torch.Tensor, position: _Position) -> None:
-        """As a group of its own, which follows the real one."""
+    def _step(self, param: torch.Tensor) -> None:
         optimizer = self._optimizer
-        if position not in self._steppers:
-            self._steppers[position] = optimizer._stepper.for_one_parameter(position.name, position.seed)
-        group = optimizer.defaults | optimizer.param_groups[position.group]
-        group |= {"params": [param], "param_names": group.get("param_names", [])[position.in_group :][:1]}
-        _check(optimizer, group)
         with optimizer._stepper.lock:
-            optimizer._check_mode([group])
-            self._steppers[position].step(optimizer._as_stepped([group]), {param: optimizer.state[param]}, None, None)
-            optimizer._stepper.count_in(self._steppers[position])
+            if self._groups is None:
+                for group in optimizer._groups():
+                    _check(optimizer, group)
+                optimizer._check_mode(optimizer.param_groups)
+                self._groups = list(optimizer._as_stepped(optimizer.param_groups))
+            optimizer._stepper.step(self._groups, optimizer.state, only=param)
 
     def _after_step(self, *_: object) -> None:
         """The loop need not call `zero_grad`, so no gradient that `step()` has used may stay."""
         self._follow_groups()
         self._gradients.clear()
-        for param in self._positions:
+        for param in self._optimizer._params():
             param.grad = None
 
 
@@ -136,7 +122,7 @@ def step_in_backward(opt: Optimizer, accumulation_steps: int = 1) -> Handle:
         raise RuntimeError("step_in_backward would update the weights before the ranks have averaged their gradients")
     for group in opt._groups():
         _check(opt, group)
-        settings = Settings(options.pipeline_of(opt._stepper.rule, group))
+        settings = Settings(pipeline_of(opt._stepper.rule, group))
         trained = [param for param in group["params"] if param.requires_grad and not torch.nn.parameter.is_lazy(param)]
         if any(settings.outline(param.shape, param.device).is_coupled for param in trained):
             raise ValueError(coupling_problem(settings.pipeline.rule))

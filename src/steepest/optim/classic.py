@@ -7,9 +7,9 @@ from torch.nn.parameter import is_lazy
 from typing_extensions import Unpack
 
 from steepest import rules
-from steepest.optim.inputs import named_params
 from steepest.optim.optimizer import Optimizer, Params
-from steepest.settings.options import Options, pipeline_of
+from steepest.settings.groups import named_params, pipeline_of
+from steepest.settings.options import Options
 from steepest.settings.parsing import configurable
 from steepest.state.maker import StateMaker
 

@@ -6,15 +6,14 @@ from typing import Any
 
 import torch
 
-from steepest.binding.operands import Operands
+from steepest.compiler.operands import Operands
 from steepest.compiler.pipeline import Pipeline
-from steepest.distributed import shards
-from steepest.optim.inputs import named_params
+from steepest.internals import sharding
 from steepest.optim.stepper import Stepper
 from steepest.reading.table import listed
 from steepest.rules.base import INT4
 from steepest.runtime import routing
-from steepest.settings import options
+from steepest.settings.groups import named_params, pipeline_of
 from steepest.settings.options import Group
 
 
@@ -25,7 +24,7 @@ def explain(title: str, stepper: Stepper, groups: Sequence[Group], states: Mappi
     frozen, lazy = [], 0
     widened: dict[tuple[str, torch.dtype], str] = {}
     for name, index, param in named_params(groups):
-        part = shards.local(param)
+        part = sharding.local(param)
         if torch.nn.parameter.is_lazy(param):
             lazy += 1
             continue
@@ -39,7 +38,7 @@ def explain(title: str, stepper: Stepper, groups: Sequence[Group], states: Mappi
         else:
             grad = part if param.grad is None or param.grad.is_sparse or part is not param else param.grad
             route = routing.route(Operands(name, part, grad, {}), stepper.backend)
-        pipeline = options.pipeline_of(stepper.rule, groups[index])
+        pipeline = pipeline_of(stepper.rule, groups[index])
         widened |= _widened(pipeline, groups[index]["state_dtype"] or part.dtype)
         method = ", ".join(filter(None, (pipeline.rule._method(tuple(param.shape)), route.mode and route.mode.value)))
         served[route, part.device, part.dtype, part is not param, method].append((name, part))
@@ -61,7 +60,9 @@ def explain(title: str, stepper: Stepper, groups: Sequence[Group], states: Mappi
         lines.append(f"  frozen: {len(frozen):,} tensors, {sum(part.numel() for part in frozen):,} parameters")
     if lazy:
         lines.append(f"  lazy: {lazy:,} tensors, which have no shape before the first forward pass")
-    entries = (shards.local(value) for _, _, param in named_params(groups) for value in states.get(param, {}).values())
+    entries = (
+        sharding.local(value) for _, _, param in named_params(groups) for value in states.get(param, {}).values()
+    )
     nbytes = sum(value.numel() * value.itemsize for value in entries if isinstance(value, torch.Tensor))
     lines.append(f"  state: {nbytes:,} bytes, {nbytes / max(total, 1):.2f} a parameter")
     return "\n".join(lines)

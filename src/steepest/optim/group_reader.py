@@ -16,6 +16,7 @@ from steepest.compiler.tracing import Settings
 from steepest.rules import Rule
 from steepest.runtime.plan import Plan
 from steepest.settings import options, parsing
+from steepest.settings.groups import check_groups, checked_rule, clipping_of, pipeline_of
 from steepest.settings.options import Group
 from steepest.trace.graph import Value
 
@@ -56,7 +57,7 @@ class _Known:
         """By the name of each field that is only an input of the kernel."""
         if self._spans is None:
             excluded = self._reads(lambda rule: rule.slots()) | {name for name, _ in self._shape_fields}
-            self._spans = _spans(fields.field_structures(self.settings.kernel_key)[0], frozenset(excluded))
+            self._spans = _spans(fields.keys_of_fields(self.settings.kernel_key)[0], frozenset(excluded))
         return self._spans
 
 
@@ -127,7 +128,7 @@ class GroupReader:
             self._check([groups[group]])
             self._known[group] = self._build(groups[group], self._plan.clipping)
         for group in {*unchecked} - outdated if unchecked else ():
-            options.checked_rule(self._rule, groups[group] | parsing.texts_in(groups[group], self._rule, {}))
+            checked_rule(self._rule, groups[group] | parsing.texts_in(groups[group], self._rule, {}))
             if type(rate := groups[group].get("lr")) is float:
                 self._known[group].checked_rate = max(rate, self._known[group].checked_rate)
         if outdated:
@@ -137,20 +138,20 @@ class GroupReader:
 
     def _rebuild_all(self, groups: Sequence[Group], loss_scaled: bool) -> None:
         self._check(groups)
-        clipping = options.clipping_of(self._rule, groups, loss_scaled)
+        clipping = clipping_of(self._rule, groups, loss_scaled)
         self._known = [self._build(group, clipping) for group in groups]
         self._configure()
 
     def _check(self, groups: Sequence[Group]) -> None:
         for group in groups:
             group.update(parsing.texts_in(group, self._rule, {}))
-        options.check_groups(self._rule, groups)
+        check_groups(self._rule, groups)
 
     def _configure(self) -> None:
         self._plan.configure([known.settings for known in self._known], [known.kernel_key for known in self._known])
 
     def _build(self, group: Group, clipping: Clipping) -> _Known:
-        return _Known(Settings(options.pipeline_of(self._rule, group, clipping)))
+        return _Known(Settings(pipeline_of(self._rule, group, clipping)))
 
 
 def _ask_for_shapes(rule: Rule) -> None:
@@ -161,11 +162,11 @@ def _ask_for_shapes(rule: Rule) -> None:
                 slot.shape(shape)
 
 
-@functools.cache
-def _spans(rule_structure: Any, excluded: frozenset[str]) -> dict[str, _Span]:
+@functools.lru_cache(fields.KEPT)
+def _spans(rule_key: Any, excluded: frozenset[str]) -> dict[str, _Span]:
     """The rule comes first in a pipeline, so its numbers come first too."""
     spans, start = {}, 0
-    named = zip(fields.names(rule_structure.cls), fields.field_structures(rule_structure), strict=True)
+    named = zip(fields.names(rule_key.cls), fields.keys_of_fields(rule_key), strict=True)
     for name, kernel_key in named:
         if (length := fields.count_numbers(kernel_key)) and name not in excluded and not fields.has_records(kernel_key):
             spans[name] = _Span(start, kernel_key)

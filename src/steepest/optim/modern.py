@@ -12,6 +12,7 @@ from steepest import rules
 from steepest.averaging import swapping
 from steepest.distributed import shards
 from steepest.formats.entries import TRAINING_WEIGHTS
+from steepest.internals import sharding
 from steepest.interrupts import on_interrupt
 from steepest.optim.adams import Betas
 from steepest.optim.optimizer import Optimizer, Params
@@ -286,7 +287,7 @@ class ScheduleFreeAdamW(Optimizer):
         super()._find_training_weights()
         for param, group in self._with_z(train_mode=False).items():
             if TRAINING_WEIGHTS not in (state := self.state[param]):
-                weights = _towards_z(state, 1 - float(group["betas"][0]), shards.local(param))
+                weights = _towards_z(state, 1 - float(group["betas"][0]), sharding.local(param))
                 state[TRAINING_WEIGHTS] = shards.like(param, weights.to(param.dtype))
 
     def _shown(self) -> dict[Tensor, swapping.Shown]:
@@ -303,6 +304,6 @@ class ScheduleFreeAdamW(Optimizer):
 
 
 def _towards_z(state: Mapping[str, Any], share: float, weights: Tensor) -> Tensor:
-    z = shards.local(state["z"])
+    z = sharding.local(state["z"])
     wide = torch.promote_types(z.dtype, torch.promote_types(weights.dtype, torch.float32))
     return torch.where(state["lr_max"] > 0, weights.to(wide).lerp(z.to(wide), share), weights)

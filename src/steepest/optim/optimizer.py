@@ -7,28 +7,29 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Any, TypeAlias, TypeVar, overload
 
 import torch
-from torch._compile import _disable_dynamo
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from typing_extensions import Self
 
+from steepest import internals
 from steepest.averaging import averaged, swapping
 from steepest.averaging.resting import Resting
-from steepest.backends.torch import norms as torch_backend
 from steepest.checkpoint import convert, origin, regrouping
 from steepest.compiler import fields
 from steepest.distributed import fsdp, shards
-from steepest.distributed.ranks import Ranks, group_of_zero
+from steepest.distributed.ranks import Ranks
 from steepest.distributed.replicas import check_has_work
 from steepest.formats.entries import EMA, TRAINING_WEIGHTS
+from steepest.internals import sharding
 from steepest.interrupts import on_interrupt
 from steepest.optim import explain
 from steepest.optim.group_reader import MissingSetting
-from steepest.optim.inputs import named_params
 from steepest.optim.report import StepReport
 from steepest.optim.stepper import Stepper
 from steepest.rules import Rule
 from steepest.runtime import norms, routing
 from steepest.settings import arguments, learning_rates, options, parsing
+from steepest.settings.groups import check_effects, check_groups, clipping_of, named_params, pipeline_of, warn_of_typos
 from steepest.settings.options import Group
+from steepest.tensors.devices import moved
 from steepest.trace.graph import Value
 
 Params: TypeAlias = (
@@ -45,14 +46,8 @@ def _hooked_on_demand(step: Step) -> Step:
     @functools.wraps(step)
     def wrapper(self: "Optimizer", *args: Any, **kwargs: Any) -> Any:
         # torch wraps a subclass's own step and runs the hooks there, unless a decorator has copied our marks to it.
-        watched = hasattr(type(self).step, "hooked_on_demand") and (
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
-            or torch._C._autograd._profiler_enabled()
-        )
-        return (hooked if watched else step)(self, *args, **kwargs)
+        is_observed = hasattr(type(self).step, "hooked_on_demand") and internals.is_step_observed(self)
+        return (hooked if is_observed else step)(self, *args, **kwargs)
 
     wrapper.hooked = wrapper.hooked_on_demand = True  # type: ignore[attr-defined]
     return wrapper  # type: ignore[return-value]
@@ -114,12 +109,9 @@ class Optimizer(torch.optim.Optimizer):
         fields.check_rule(rule)
         flags = {"foreach": foreach, "capturable": capturable, "differentiable": differentiable, "fused": fused}
         rule, flags, settings = arguments.read(type(self).__name__, rule, flags, settings)
-        of_machine = (
-            settings.pop("backend", "auto"),
-            settings.pop("norm_group", None) or group_of_zero(),
-            settings.pop("replica_group", None),
-        )
-        self._stepper = Stepper(type(rule), *of_machine)
+        of_machine = {name: settings.pop(name, default) for name, default in options.OF_THE_MACHINE.items()}
+        of_machine["norm_group"] = of_machine["norm_group"] or sharding.group_of_zero()
+        self._stepper = Stepper(type(rule), **of_machine)
         if flags["fused"]:
             self._step_supports_amp_scaling = True
         self._requested = options.switched_on({**flags, **settings})
@@ -127,16 +119,28 @@ class Optimizer(torch.optim.Optimizer):
         given = {name: fields.plain(value) for name, value in fields.of(rule).items()}
         hyperparameters = {name: x for name, x in given.items() if name not in optional or x != optional[name]}
         super().__init__(arguments.listed(params), hyperparameters | flags | options.DEFAULTS | dict(settings))
-        options.check_effects(type(rule), self.param_groups)
+        check_effects(type(rule), self.param_groups)
         if self._stepper.replica_group is not None:
-            check_has_work(self._stepper.replica_group, type(rule), self.param_groups)
+            check_has_work(self._stepper.replica_group, self._layout().pipelines(self.param_groups), type(rule))
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_stepper", "_requested", "_step_supports_amp_scaling")
-        return super().__getstate__() | {name: getattr(self, name) for name in own if hasattr(self, name)}
+        """Plain data, and the rule's class."""
+        own = {
+            name: getattr(self, name) for name in ("_requested", "_step_supports_amp_scaling") if hasattr(self, name)
+        }
+        of_machine = {name: getattr(self._stepper, name) for name in options.OF_THE_MACHINE}
+        return super().__getstate__() | own | {"rule": self._stepper.rule, "machine": of_machine}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        copied = memo[id(self)] = object.__new__(type(self))
+        memo |= {id(x): x for x in (self._stepper.norm_group, self._stepper.replica_group)}  # which cannot be copied
+        copied.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return copied
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Of a pickle, a copy or a checkpoint that has been read."""
+        if "rule" in state:
+            state["_stepper"] = Stepper(state.pop("rule"), **state.pop("machine"))
         super().__setstate__(state)
         if "_stepper" in state:
             convert.upgrade(self.defaults, self.param_groups, self.state, self._layout())
@@ -154,7 +158,7 @@ class Optimizer(torch.optim.Optimizer):
         """`param_groups`. Those that were assigned, such as torch's, first get the settings that they lack."""
         groups = self.param_groups
         if not all(origin.FORMAT in group and group.keys() >= self.defaults.keys() for group in groups):
-            options.check_groups(self._stepper.rule, [self.defaults | group for group in groups])
+            check_groups(self._stepper.rule, [self.defaults | group for group in groups])
             for group in groups:
                 group.update(self.defaults | group | origin.stamp(self._stepper.rule))
                 if learning_rates.RELATIVE not in group:
@@ -171,12 +175,14 @@ class Optimizer(torch.optim.Optimizer):
             requested = options.switched_on(param_group)
         super().add_param_group(param_group)
         try:
-            fsdp.check_group(self._stepper.rule, param_group)
-            options.check_groups(self._stepper.rule, [param_group])
-            options.warn_of_typos(self._stepper.rule, param_group, self.defaults)
+            if any(map(sharding.is_flattened, param_group["params"])):
+                clipping = clipping_of(self._stepper.rule, [param_group])
+                fsdp.check_shapes(param_group["params"], pipeline_of(self._stepper.rule, param_group, clipping))
+            check_groups(self._stepper.rule, [param_group])
+            warn_of_typos(self._stepper.rule, param_group, self.defaults)
             if len(self.param_groups) > 1:
-                options.clipping_of(self._stepper.rule, [self.defaults | self.param_groups[0], param_group])
-            for name in options.UNSAVED:
+                clipping_of(self._stepper.rule, [self.defaults | self.param_groups[0], param_group])
+            for name in options.OF_THE_MACHINE:
                 if name in param_group and param_group.pop(name) != getattr(self._stepper, name):
                     raise ValueError(f"{name} is an option of the optimizer, not of a group")
             for device in {param.device for param in param_group["params"]}:
@@ -207,7 +213,7 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         # Under torch.compile the step stays outside the graph, on its own kernels. Saying so takes a few percent
         # of a small step, so it is said only where dynamo is looking.
-        if torch.compiler.is_dynamo_compiling() or _dynamo_callback() is not None:
+        if torch.compiler.is_dynamo_compiling() or internals.dynamo_callback() is not None:
             _update_outside_graph(self)
         else:
             self._update()
@@ -277,8 +283,8 @@ class Optimizer(torch.optim.Optimizer):
     def scale_grads(self, c: Value) -> None:
         """Multiply every gradient by `c`, in place."""
         grads = [param.grad for _, _, param in named_params(self.param_groups) if param.grad is not None]
-        for grad in map(shards.local, {id(grad): grad for grad in grads}.values()):
-            grad.mul_(torch_backend.moved(c.reshape(()), grad.device) if isinstance(c, torch.Tensor) else c)
+        for grad in map(sharding.local, {id(grad): grad for grad in grads}.values()):
+            grad.mul_(moved(c.reshape(()), grad.device) if isinstance(c, torch.Tensor) else c)
 
     @contextlib.contextmanager
     def ema_weights(self) -> Iterator[None]:
@@ -294,10 +300,10 @@ class Optimizer(torch.optim.Optimizer):
         """`model.state_dict()` with the averaged weights, in their parameters' dtypes. The model stays as it is."""
         with self._stepper.lock:
             states = self._averaged()
-            if any(map(fsdp.is_flattened, states)):  # only the model can put its tensors together again
+            if any(map(sharding.is_flattened, states)):  # only the model can put its tensors together again
                 with self._averages_shown():
                     return copy.deepcopy(model.state_dict())
-            fsdp.reshard(states)
+            sharding.reshard(states)
             self._find_training_weights()
             return averaged.state_dict(model, states)
 
@@ -353,7 +359,7 @@ class Optimizer(torch.optim.Optimizer):
 
         def on_its_way(_: object, saved: dict[str, Any]) -> dict[str, Any]:
             saved = convert.written(saved, self._layout(), groups, stepper.averaging, self._saves_first_states)
-            stepper.template.give_out(saved["state"], self.state)
+            stepper.template.give_out(self.state)
             return saved
 
         # Ahead of the user's hooks, which may change the layout.
@@ -369,7 +375,8 @@ class Optimizer(torch.optim.Optimizer):
         if self._stepper.averaging:
             raise RuntimeError("load_state_dict() was called inside ema_weights(), which would undo it at its end")
         state_dict = state_dict.copy()
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+        pre_hooks, post_hooks = internals.load_hooks(self)
+        for pre_hook in pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
         count = len(self._groups())
         own, moved = regrouping.receiving(self._groups(), state_dict.get("param_groups", ()), self._split_keys())
@@ -381,9 +388,8 @@ class Optimizer(torch.optim.Optimizer):
         self.defaults.update({name: group[name] for group in groups for name in options.OF_ALL_GROUPS if name in group})
         if moved:
             regrouping.announce(self, moved, count)
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+        for post_hook in post_hooks.values():
             post_hook(self)
 
 
-_update_outside_graph = _disable_dynamo(Optimizer._update)
-_dynamo_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", object)
+_update_outside_graph = internals.outside_dynamo(Optimizer._update)

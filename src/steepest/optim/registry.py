@@ -5,7 +5,7 @@ from typing import Any
 
 from steepest.optim import adams, classic, modern, muon, prodigy
 from steepest.optim.optimizer import Optimizer, Params
-from steepest.settings.options import Options, nearest
+from steepest.settings.options import TABLE, nearest, refuse_unknown
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {
     name: cls
@@ -31,7 +31,5 @@ def create(name: str, params: Params, **options: Any) -> Optimizer:
     """
     cls = named(name)
     arguments = [argument for argument in inspect.signature(cls).parameters if argument not in ("params", "options")]
-    known = [*arguments, *Options.__annotations__]
-    for option in options.keys() - known:
-        raise ValueError(f"{cls.__name__} takes no option {option!r}; {nearest(option, known)}")
+    refuse_unknown(cls.__name__, options, [*arguments, *TABLE], ValueError)
     return cls(params, **options)

@@ -42,11 +42,11 @@ class StepReport:
         return norms
 
 
-def report_of(steps: Sequence[tuple[GradStatistics, Sequence[Any]]]) -> StepReport:
-    """From the findings of each part of a step, with its parameters. Only `step_in_backward` makes several."""
+def report_of(steps: Sequence[GradStatistics], params: Sequence[Any]) -> StepReport:
+    """From the statistics of each part of a step. Only `step_in_backward` makes several."""
     if not steps:
         return StepReport(None, torch.tensor(False), torch.tensor(False))
-    first, *others = decisions = [statistics.decision() for statistics, _ in steps]
+    first, *others = decisions = [statistics.decision() for statistics in steps]
     norm, clipped, skipped = first.grad_norm, first.clipped, first.skipped
     if others:
         clipped, skipped = (
@@ -57,13 +57,13 @@ def report_of(steps: Sequence[tuple[GradStatistics, Sequence[Any]]]) -> StepRepo
         norm = total_norm(norms) if norms else None
     report = StepReport(norm, clipped, skipped)
     if norm is not None:
-        object.__setattr__(report, "_norms", functools.partial(_by_parameter, steps))
+        object.__setattr__(report, "_norms", functools.partial(_by_parameter, steps, params))
     return report
 
 
-def _by_parameter(steps: Sequence[tuple[GradStatistics, Sequence[Any]]]) -> dict[torch.Tensor, torch.Tensor]:
+def _by_parameter(steps: Sequence[GradStatistics], params: Sequence[Any]) -> dict[torch.Tensor, torch.Tensor]:
     found: dict[torch.Tensor, torch.Tensor] = {}
-    for statistics, params in steps:
+    for statistics in steps:
         norms = statistics.norms() if statistics.clipping.by_tensor else whole_norms(params, statistics.norms())
         found |= {params[index]: norm for index, norm in norms.items()}
     return found

@@ -10,13 +10,15 @@ import torch
 
 from steepest.averaging.resting import Resting
 from steepest.averaging.swapping import Resumed
-from steepest.binding.operands import Axis, Route
+from steepest.binding.launcher import Route
 from steepest.checkpoint.template import Template
+from steepest.compiler.operands import Axis
 from steepest.distributed.replicas import check_agreement
 from steepest.optim.group_reader import GroupReader
-from steepest.optim.inputs import GroupInputs, Members, StaleMembers
 from steepest.optim.report import StepReport, report_of
 from steepest.rules import Rule
+from steepest.runtime.actions import Actions
+from steepest.runtime.group_inputs import GroupInputs, Members, StaleMembers
 from steepest.runtime.plan import Plan
 from steepest.settings.options import Group
 from steepest.trace.graph import Value
@@ -36,62 +38,54 @@ class Stepper:
         self.template = Template()
         self.lock = threading.RLock()  # a plan's tables serve one step at a time
         self.plan = Plan(backend, warned=set(), replicas=None if replica_group is None else Axis(replica_group))
-        self._alone: tuple[str, int] | None = None
-        self._last_params: list[Any] = []
-        self._early: list[Stepper] = []  # those that took their share of the last step in the backward pass
-        self._is_begun = False  # whether that step has yet to be completed by `step`
+        self._groups: list[Group] = []  # as they were last read
+        self._early: dict[int, Actions] = {}  # by index, those of the step under way that ran in the backward pass
+        self._last: tuple[list[Actions], list[Any]] = [], []  # those of the last step, and its parameters
         self._reset()
         _steppers.add(self)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Stepper, (self.rule, self.backend, self.norm_group, self.replica_group)
-
-    def __deepcopy__(self, _: object) -> "Stepper":
-        return Stepper(self.rule, self.backend, self.norm_group, self.replica_group)  # a process group cannot be copied
 
     def forget_resumed(self) -> None:
         if self.resumed:
             self.resumed.cancel()
         self.resumed = None
 
-    def for_one_parameter(self, name: str, seed: int) -> "Stepper":
-        """Another stepper, for a group that holds just that parameter."""
-        stepper = Stepper(self.rule, self.backend)
-        stepper._alone, stepper.plan.warned = (name, seed), self.plan.warned
-        return stepper
-
-    def count_in(self, early: "Stepper") -> None:
-        """Let the report of the step that is under way cover the one that `early` has just taken."""
-        if not self._is_begun:
-            self._early, self._is_begun = [], True
-        self._early.append(early)
-
-    def step(self, groups: list[Group], states: dict[Any, Any], loss_scale: Value, found_inf: Value) -> None:
-        """The caller holds the lock."""
+    def step(
+        self,
+        groups: list[Group],
+        states: dict[Any, Any],
+        loss_scale: Value = None,
+        found_inf: Value = None,
+        only: torch.Tensor | None = None,
+    ) -> None:
+        """The caller holds the lock. For `only` one parameter, it reads `groups` only if they are another list."""
         if torch.is_inference_mode_enabled() and not any(p.is_inference() for each in groups for p in each["params"]):
             with torch.inference_mode(False), torch.no_grad():  # what it makes must serve later steps too
-                return self.step(groups, states, loss_scale, found_inf)
-        grad_mode = torch.is_grad_enabled()
+                return self.step(groups, states, loss_scale, found_inf, only)
+        grad_mode, members, plan = torch.is_grad_enabled(), self._members, self.plan
         try:
-            self._reader.read(groups, loss_scale is not None or found_inf is not None)
-            members = self._current_members(groups)
+            if only is None or members is None or groups is not self._groups:
+                self._reader.read(groups, loss_scale is not None or found_inf is not None)
+                members, self._groups = self._current_members(groups), groups
+                if self.resting or plan.is_averaged:
+                    resting = self.resting or Resting()
+                    resting.before_step(plan.settings, members, states)
+                    self.resting = resting if plan.is_averaged else None
             if self.replica_group is not None:
                 check_agreement(self.replica_group, members.params)
-            if self.resting or self.plan.is_averaged:
-                resting = self.resting or Resting()
-                resting.before_step(self.plan, members, states)
-                self.resting = resting if self.plan.is_averaged else None
-            inputs = GroupInputs(members, groups, states, self.plan.settings)
-            self.plan.step(inputs, 1.0 if loss_scale is None else loss_scale, 0.0 if found_inf is None else found_inf)
+            inputs = GroupInputs(members, groups, states, plan.settings, only)
+            if plan.clipping.loss_scaled:
+                inputs.shared[1:] = 1.0 if loss_scale is None else loss_scale, 0.0 if found_inf is None else found_inf
+            actions = plan.step(inputs)
             if self.resting:
-                early = {each._last_params[0] for each in self._early} if self._is_begun else ()
-                self.resting.after_step(self.plan, members, states, inputs, early)
-            self._last_params = members.params
-            if self._early:
-                self._early, self._is_begun = self._early if self._is_begun else [], False
+                self.resting.after_step(actions, members, states, inputs, self._early)
+            if only is not None:
+                self._early[inputs.indices.start] = actions
+            else:
+                early = [*map(self._early.pop, sorted(self._early))] if self._early else []
+                self._last = [*early, actions], members.params
         except StaleMembers:
             self._reset()
-            self.step(groups, states, loss_scale, found_inf)
+            self.step(groups, states, loss_scale, found_inf, only)
         except BaseException:  # the plan may be half patched
             torch.set_grad_enabled(grad_mode)  # an interrupt can come between a `with` and its block
             self._reset()
@@ -108,20 +102,21 @@ class Stepper:
             params += group["params"]
             sizes.append(len(group["params"]))
         if members is None or sizes != members.sizes or not all(map(is_, params, members.params)):
-            members = self._members = Members(params, sizes, self.norm_group, self._alone)
+            members = self._members = Members(params, sizes, self.norm_group)
             self.plan.arrange(sizes, members.ranks)
         return members
 
     def routes(self) -> dict[torch.Tensor, Route]:
         """How each parameter was served when it last had a gradient."""
         params = self._members.params if self._members else []
-        return {param: route for index, param in enumerate(params) if (route := self.plan.route(index))}
+        return {params[index]: route for index, route in self.plan.routes().items()}
 
     def report(self) -> StepReport:
         with self.lock:
-            parts = sorted(self._early, key=lambda each: each._alone[1] if each._alone else 0)
-            parts += [] if self._is_begun else [self]
-            return report_of([(found, each._last_params) for each in parts if (found := each.plan.statistics())])
+            parts, params = self._last
+            if self._early and self._members:
+                parts, params = [self._early[index] for index in sorted(self._early)], self._members.params
+            return report_of([each.statistics() for each in parts], params)
 
 
 def _after_fork() -> None:

@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from steepest.internals import sharding
+
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _WEIGHT_LAYERS = (nn.Linear, nn.Bilinear, nn.Embedding, nn.RNNBase, nn.RNNCellBase, nn.modules.conv._ConvNd)
 _NORMS = (nn.LayerNorm, nn.RMSNorm)  # their weights may have any shape
@@ -19,7 +21,7 @@ _LARGEST_KERNEL = 9
 
 
 def check_has_shapes(model: nn.Module) -> None:
-    flattened = [param for param in model.parameters() if getattr(param, "_fsdp_flattened", False)]
+    flattened = [param for param in model.parameters() if sharding.is_flattened(param)]
     weights = [getattr(each, "weight", None) for each in model.modules() if isinstance(each, _WEIGHT_LAYERS)]
     if flattened and (any(getattr(x, "ndim", 2) < 2 for x in weights) or all(x.ndim < 2 for x in flattened)):
         raise ValueError(

@@ -10,6 +10,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from steepest import internals
+
 
 @contextlib.contextmanager
 def exact_gradients() -> Iterator[None]:
@@ -31,7 +33,10 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * g * v.square().sum_to_size(g.shape).rsqrt()  # g has one number for each norm, so it implies dim
 
 
-_SUBSTITUTES: dict[object, Callable[..., Tensor]] = {functional.embedding: _embedding, torch._weight_norm: _weight_norm}
+_SUBSTITUTES: dict[object, Callable[..., Tensor]] = {
+    functional.embedding: _embedding,
+    internals.weight_norm: _weight_norm,
+}
 
 
 class _Substitutions(TorchFunctionMode):
@@ -42,16 +47,12 @@ class _Substitutions(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._known_hooks = [_saved_tensor_hooks()]
+        self._known_hooks: list[object] = [internals.saved_tensor_hooks(False)]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (hooks := _saved_tensor_hooks()) not in self._known_hooks:
+        if (hooks := internals.saved_tensor_hooks(False)) not in self._known_hooks:
             self._known_hooks.append(_recompute_exactly(*hooks))
         return _SUBSTITUTES.get(func, func)(*args, **kwargs or {})
-
-
-def _saved_tensor_hooks() -> Any:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def _recompute_exactly(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> object:
@@ -60,6 +61,5 @@ def _recompute_exactly(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Te
     It runs the region again when a saved tensor is unpacked, long after our block, and must then take the same paths.
     """
     hooks = pack, exact_gradients()(unpack)
-    torch._C._autograd._pop_saved_tensors_default_hooks()
-    torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+    internals.replace_saved_tensor_hooks(*hooks)
     return hooks

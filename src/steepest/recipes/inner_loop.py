@@ -12,16 +12,16 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.utils._pytree import tree_leaves, tree_map
 
 from steepest import functional
+from steepest.internals import pytree
 from steepest.recipes.exact import exact_gradients
 from steepest.rules import Rule
 from steepest.tensors.devices import without_autocast
 
 Tensors: TypeAlias = dict[str, Tensor]
 Batch: TypeAlias = tuple[Any, Any]
-"""Inputs and targets: tensors, or nests of them, whose first dimension is the task."""
+"""Inputs and targets: tensors, or pytrees of them, whose first dimension is the task."""
 
 
 class Copies(NamedTuple):
@@ -62,9 +62,9 @@ class InnerLoop:
 
     def fit(self, support: Batch, steps: int, second_order: bool) -> Copies:
         """The copies after `steps` steps. In first order, their Jacobian to the start is the identity."""
-        tasks = len(tree_leaves(support)[0])
+        tasks = len(pytree.tree_leaves(support)[0])
         start = Copies(self.start(), dict(self.model.named_buffers()))
-        params, buffers = tree_map(lambda tensor: tensor.expand(tasks, *tensor.shape), start)
+        params, buffers = pytree.tree_map(lambda tensor: tensor.expand(tasks, *tensor.shape), start)
         state = None if self.rule is None else torch.vmap(functools.partial(functional.init, self.rule))(params)
         for _ in range(steps):
             losses, buffers = self.losses(Copies(params, buffers), support)
@@ -87,9 +87,9 @@ class InnerLoop:
             "A checkpoint would recompute with the model's own weights, and not the adapted ones"
         )
         with no_checkpointing, exact_gradients():
-            if not self._use_vmap or len(tree_leaves(batch)[0]) == 1:
+            if not self._use_vmap or len(pytree.tree_leaves(batch)[0]) == 1:
                 return self._task_by_task(copies, batch)
-            rewind = random_state(tree_leaves(copies)[0].device)
+            rewind = random_state(pytree.tree_leaves(copies)[0].device)
             try:
                 together: tuple[Tensor, Tensors] = torch.vmap(self._loss, randomness="different")(copies, batch)
                 return together
@@ -119,7 +119,7 @@ class InnerLoop:
         return loss, buffers
 
     def _task_by_task(self, copies: Copies, batch: Batch) -> tuple[Tensor, Tensors]:
-        tasks = range(len(tree_leaves(batch)[0]))
+        tasks = range(len(pytree.tree_leaves(batch)[0]))
         losses, buffers = zip(*(self._loss(*one_task((copies, batch), task)) for task in tasks), strict=True)
         return torch.stack(losses), {name: torch.stack([own[name] for own in buffers]) for name in copies.buffers}
 
@@ -151,7 +151,7 @@ def _places(model: nn.Module) -> dict[str, str]:
 
 
 def one_task(nest: Any, task: int) -> Any:
-    return tree_map(lambda tensor: tensor[task], nest)
+    return pytree.tree_map(lambda tensor: tensor[task], nest)
 
 
 def random_state(device: torch.device) -> Callable[[], None]:

@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
 
+from steepest.internals import pytree
 from steepest.optim.adams import Adam
 from steepest.recipes.inner_loop import Batch, Copies, InnerLoop, one_task, random_state
 from steepest.rules import Rule
@@ -93,7 +93,7 @@ class MetaOptimizer:
     def backward(self, support: Batch, query: Batch) -> Tensor:
         """Adapt to `support`, add the mean meta-gradient to `.grad`, and return the mean loss on `query`.
 
-        Each is a pair `(x, y)` of tensors, or of nests of them, whose first dimension is the task.
+        Each is a pair `(x, y)` of tensors, or of pytrees of them, whose first dimension is the task.
         """
         _check_tasks(support=support, query=query)
         fitted = self._inner.fit(support, self._inner_steps, second_order=self._method == "maml")
@@ -117,7 +117,9 @@ class MetaOptimizer:
         """
         _check_steps("steps", steps, least=0)
         _check_tensors("x and y", (x, y))
-        support = tree_map(lambda tensor: tensor.detach().clone()[None], (x, y))  # a clone is no inference tensor
+        support = pytree.tree_map(
+            lambda tensor: tensor.detach().clone()[None], (x, y)
+        )  # a clone is no inference tensor
         inner = self._inner
         rewind = random_state(next(inner.model.parameters()).device)
         try:
@@ -125,7 +127,7 @@ class MetaOptimizer:
         finally:
             rewind()
         trainable = {name: param for name, param in inner.model.named_parameters() if param.requires_grad}
-        fitted = tree_map(lambda tensor: tensor.detach().clone(), Copies(trainable | params, buffers))
+        fitted = pytree.tree_map(lambda tensor: tensor.detach().clone(), Copies(trainable | params, buffers))
         return lambda *args, **kwargs: inner.forward(fitted, *args, **kwargs)[0]
 
     def state_dict(self) -> dict[str, Any]:
@@ -187,7 +189,7 @@ def _check_steps(name: str, steps: int, least: int) -> None:
 
 
 def _check_tensors(name: str, nest: Any) -> None:
-    for leaf in tree_leaves(nest):
+    for leaf in pytree.tree_leaves(nest):
         if not isinstance(leaf, Tensor):
             raise TypeError(f"{name} must hold only tensors, got {type(leaf).__name__}")
 
@@ -197,7 +199,7 @@ def _check_tasks(**batches: Batch) -> None:
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise TypeError(f"{name} must be a pair (x, y)")
         _check_tensors(name, batch)
-    shapes = {name: [tuple(leaf.shape) for leaf in tree_leaves(batch)] for name, batch in batches.items()}
+    shapes = {name: [tuple(leaf.shape) for leaf in pytree.tree_leaves(batch)] for name, batch in batches.items()}
     counts = {shape[0] if shape else 0 for found in shapes.values() for shape in found}
     if len(counts) != 1 or 0 in counts:
         raise ValueError(f"every tensor's first dimension must be the same number of tasks, 1 or more; got {shapes}")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from steepest import internals
 from steepest.trace.graph import Value
 
 
@@ -28,12 +29,7 @@ def require(test: Callable[[Value], bool], wanted: str, **values: Value) -> None
 
 def unreadable(tensor: torch.Tensor) -> bool:
     """A learned or traced hyperparameter has no value to check, and reading one on a GPU would wait for that."""
-    return (
-        torch.compiler.is_compiling()
-        or tensor.requires_grad
-        or not tensor.is_cpu
-        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    )
+    return torch.compiler.is_compiling() or tensor.requires_grad or not tensor.is_cpu or internals.is_wrapped(tensor)
 
 
 def non_negative(**values: Value) -> None:

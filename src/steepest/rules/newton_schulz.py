@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from steepest import ops
+from steepest import internals, ops
 from steepest.rules import checks
 from steepest.trace.graph import Value
 
@@ -103,10 +103,7 @@ def _cpu_multiplies_float32() -> bool:
     return not torch.compiler.is_compiling() and bool(mkldnn.matmul.fp32_precision != "bf16")
 
 
-@functools.cache
-def _cpu_multiplies_bfloat16() -> bool:
-    tests = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
-    return any(getattr(torch.cpu, test, bool)() for test in tests)
+_cpu_multiplies_bfloat16 = functools.cache(internals.cpu_multiplies_bfloat16)
 
 
 def _iterated(x: Tensor, steps: Sequence[Triple]) -> Tensor:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
-from steepest import ops
+from steepest import internals, ops
 from steepest.rules import averages, checks
 from steepest.rules.adam import Moments
 from steepest.rules.base import Shape, Slot, Slots, Update, optional
 from steepest.rules.terms import capped, decayed, mean_square
-from steepest.trace.graph import Value, widest_float
+from steepest.tensors.devices import widest_float
+from steepest.trace.graph import Value
 
 _SIDES = ("left", "right", "third", "fourth", "fifth")  # the slots' names, by dimension
 
@@ -57,7 +58,7 @@ def _orthonormalized(matrix: torch.Tensor) -> torch.Tensor:
 
 
 def _check_is_plain_step(grad: torch.Tensor) -> None:
-    if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+    if torch.is_grad_enabled() or internals.is_transforming():
         raise RuntimeError(
             "SOAP cannot be differentiated or run under torch.func: its eigenvectors have no stable derivative, "
             "and its step count decides when they are renewed"

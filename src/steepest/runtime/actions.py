@@ -1,169 +1,193 @@
-"""The step of parameters that stop between passes: for a whole function, for each other, or for other ranks."""
+"""A step as a flat list of actions: kernels, whole functions, all-reduces, gathers and scatters."""
 
 import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
-from steepest.backends.torch import norms as torch_backend
+from steepest import interrupts
+from steepest.backends.torch.norms import total_norm
+from steepest.binding import whole_calls
 from steepest.binding.inputs import Inputs
-from steepest.binding.kernels import Launched, Launchers
-from steepest.binding.operands import Axis, Operands
-from steepest.binding.tasks import KernelTask, Task, TensorTask
-from steepest.compiler.clipping import GradSummary
-from steepest.compiler.program import BEFORE_LAST, LAST, Program, Stage
-from steepest.compiler.tracing import Settings
-from steepest.distributed.all_reduce import GlobalSum, Peers, ShardReduction
-from steepest.distributed.owners import Owners
-from steepest.interrupts import on_interrupt
+from steepest.binding.launcher import Action, Batch, Launcher, Route, SparseMode
+from steepest.compiler.clipping import Clipping, GradSummary
+from steepest.compiler.operands import Axis
+from steepest.compiler.program import Program, WholeCall
+from steepest.distributed import owners
+from steepest.distributed.all_reduce import AllReduce, GlobalSum, ShardReduction
+from steepest.distributed.ranks import Ranks, whole_norms
+from steepest.runtime import gather, sparse
 from steepest.runtime.shared_slots import SharedSlots
+from steepest.runtime.statistics import GradStatistics
 from steepest.trace.graph import TraceError, Value
+from steepest.trace.passes import LAST, Pass, Stage
+
+_SUMMARY = range(len(GradSummary._fields))
 
 
-def outlines(peers: Peers, groups: Sequence[int], settings: Sequence[Settings]) -> dict[int, Program]:
-    """The procedure of every parameter, which the ranks agree on whichever gradients each has."""
-    found = {}
-    for index, param in enumerate(peers.params):
-        # One that the rule cannot take raises when it is stepped, and may never be.
-        with contextlib.suppress(TraceError, ValueError):
-            if not torch.nn.parameter.is_lazy(param):
-                found[index] = settings[groups[index]].outline(param.shape, param.device)
-    return found
+class Layout(NamedTuple):
+    """How an optimizer's parameters are divided."""
+
+    groups: Sequence[int]  # of each index
+    ranks: Ranks | None = None  # that have other parts of the gradient
+    replicas: Axis | None = None  # the ranks that have copies of the plain tensors, if they share the whole functions
+
+    def spread(self, index: int) -> tuple[list[Axis], torch.device | None]:
+        if self.ranks and (shard := self.ranks.shard(index)):
+            return shard.axes(), self.ranks.device
+        return [self.replicas] if self.replicas else [], None
 
 
-class Lockstep:
-    """Takes all of them from meeting to meeting. It lasts as long as `launchers` and the procedures do.
+class Actions:
+    """Made for the gradients that `inputs` has, as far as the launchers are `varying`. It keeps none of its tensors.
 
     Args:
-        programs: By the parameters' indices.
-        groups: Of each index.
-        replicas: The ranks that have copies of the plain tensors, if they are to share the whole functions.
+        tables: The routes of the parameters that are stepped by their sparse rows.
     """
 
     def __init__(
-        self,
-        launchers: Launchers,
-        programs: Mapping[int, Program],
-        groups: Sequence[int],
-        settings: Sequence[Settings],
-        peers: Peers | None,
-        replicas: Axis | None,
-        device: torch.device,
+        self, launchers: Sequence[Launcher], layout: Layout, inputs: Inputs, tables: Mapping[int, Route] | None = None
     ) -> None:
-        self._launchers, self._peers, self._device = launchers, peers, device
-        self._launched, self.has_calls = launchers.stopping, any(each.calls for each in programs.values())
-        self._owners = Owners(functools.partial(_spread, peers, replicas)) if peers or replicas else None
-        self._meetings: list[ShardReduction | GlobalSum] = [*ShardReduction.all_of(programs, peers)] if peers else []
-        uses = [(groups[index], program) for index, program in programs.items() if program.is_coupled]
-        if peers and settings and not peers.params:  # it has no share in a total, but the others wait for it
-            uses = [(0, each) for each in [settings[0].outline((2, 2), device)] if each.is_coupled]
-        self._shared = SharedSlots(uses, settings) if uses else None
-        totals = self._shared.program.totals if self._shared else ()
-        for stage in dict.fromkeys(totals):
-            hyperparameters = [number for number, own in enumerate(totals) if own == stage]
-            self._meetings.append(GlobalSum(stage, hyperparameters, len(groups), peers, device))
-        self._meetings.sort(key=lambda all_reduce: all_reduce.stage)
+        self._launchers, self._layout, self._tables = launchers, layout, tables or {}
+        self._clipping = clipping = inputs.settings[0].clipping if inputs.settings else Clipping()
+        self._hyperparameters: Sequence[Value] | None = None
+        self._summary: GradSummary | None = None  # of the last run, unless the one launcher has it
+        self._list = [x for each in launchers for x in each.first_actions(clipping.needs_norm, clipping.by_tensor)]
+        self._first_write: int | None = None
+        self._calls: set[int] = set()  # the positions of whole functions in the list
+        self._stepped: dict[Batch, int] = {}  # and of each batch's last pass
+        is_alone = len(launchers) == 1 and launchers[0].reads_own_norm and not layout.ranks
+        if clipping.loss_scaled or (clipping.needs_norm and not is_alone):
+            self._list.append(self._summarize)
+        if averaged := {i: x for i, x in self._tables.items() if inputs.settings[layout.groups[i]].table.averaged}:
+            self._list.append(functools.partial(sparse.catch_up, averaged, self.skips))
 
-    def step(
-        self,
-        inputs: Inputs,
-        apart: Mapping[int, tuple[Operands, Program]],
-        settings: Sequence[Settings],
-        stats: GradSummary,
-        norms: Mapping[int, torch.Tensor],
-        skipped: torch.Tensor | None,
-    ) -> None:
-        """`apart` has the rows of the torch back end, and `norms` theirs. `skipped` is None where a step cannot be."""
-        if skipped is not None and skipped.is_cpu and not self._owners and skipped:
-            return  # which spares the whole functions
-        shared: list[Value] = list(stats)
-        tasks: list[Task] = [self._task(each, inputs, settings) for each in self._launched]
-        tasks += [
-            TensorTask(i, *row, settings[row[0].group].hyperparameters, shared, norms.get(i))
-            for i, row in apart.items()
-        ]
-        tasks = sorted([task for task in tasks if task.count is not None], key=lambda task: task.indices[0])
-        if not (tasks or self._peers):
-            return
-        if self._shared is None:
-            self._meet(tasks, shared)
-            self._advance(tasks, LAST)
-            return
-        coupling, hyperparameters = self._shared, settings[self._shared.group].hyperparameters
-        slots = self._begin_shared(coupling, inputs, settings, shared)
+        batches = sorted([batch for each in launchers for batch in each.batches(inputs)], key=lambda x: x.indices[0])
+        self._done = dict.fromkeys(batches, 0)  # how many of its program's parts each has in the list
+        waiting = [batch for batch in batches if batch.must_wait]
+        self._rounds = list(owners.deal(waiting, layout.spread))
+        programs = _outlines(layout, inputs) if layout.ranks else {i: x.program for x in waiting for i in x.indices}
+        all_reduces: list[AllReduce] = [*ShardReduction.all_of(programs, layout.ranks, waiting)] if layout.ranks else []
+        if shared := SharedSlots.of(programs, layout.groups, layout.ranks, waiting, inputs):
+            self._list.append(functools.partial(shared.begin, launchers))
+            all_reduces += shared.sums
+        for all_reduce in sorted(all_reduces, key=lambda each: each.stage):
+            self._advance(waiting, all_reduce.stage)
+            self._list.append(all_reduce)
+            if isinstance(all_reduce, GlobalSum):
+                self._list += [functools.partial(each.share, all_reduce.positions) for each in launchers]
+        self._advance(waiting, LAST)
+        if shared:
+            self._list.append(functools.partial(shared.end, self.skips))
+        self._advance(batches, LAST)
 
-        def prepare() -> dict[str, torch.Tensor]:
-            self._meet(tasks, shared)
-            self._advance(tasks, BEFORE_LAST)
-            new = coupling.new_values(hyperparameters, shared, self._device)
-            return {name: torch_backend.stored(x, slots[name], skipped) for name, x in zip(slots, new, strict=True)}
+    def _advance(self, batches: Sequence[Batch], until: Stage) -> None:
+        """Add what is left of the stages up to that one."""
+        for members in self._rounds:
+            while calls := [(each, call) for each in members if (call := self._reach_call(each.batch, until))]:
+                self._add_call(functools.partial(owners.serve, calls))
+        for batch in batches:
+            while call := self._reach_call(batch, until):
+                self._add_call(functools.partial(whole_calls.run, call, batch))
 
-        _all_or_nothing(tasks, slots, prepare)
+    def _add_call(self, action: Action) -> None:
+        self._calls.add(len(self._list))
+        self._list.append(action)
 
-    def _advance(self, tasks: Sequence[Task], until: Stage) -> None:
-        if self._owners:
-            self._owners.serve(tasks, until)
-        for task in tasks:
-            task.advance(until)
+    def _reach_call(self, batch: Batch, until: Stage) -> WholeCall | None:
+        """Add a batch's passes up to its next whole function, and return that one if its stage has come."""
+        parts, start = batch.program.parts, self._done[batch]
+        stop = next(
+            (i for i in range(start, len(parts)) if not isinstance(parts[i], Pass) or parts[i].stage > until),
+            len(parts),
+        )
+        if stop > start:
+            calls = sum(isinstance(part, WholeCall) for part in parts[:start])
+            self._add_passes(batch, start - calls, stop - calls)
+        call = parts[stop] if stop < len(parts) and parts[stop].stage <= until else None
+        self._done[batch] = stop + (call is not None)
+        return call if isinstance(call, WholeCall) else None
 
-    def _meet(self, tasks: Sequence[Task], shared: list[Value]) -> None:
-        for all_reduce in self._meetings:
-            self._advance(tasks, all_reduce.stage)
-            if isinstance(all_reduce, ShardReduction):
-                all_reduce.hold(tasks)
-                continue
-            for number, total in zip(all_reduce.numbers, all_reduce.hold(tasks), strict=True):
-                shared[len(GradSummary._fields) + number] = total
-                self._launchers.share_coupled(number, total[None])
+    def _add_passes(self, batch: Batch, start: int, stop: int) -> None:
+        is_last, route = stop == len(batch.program.passes), self._tables.get(batch.indices[0])
+        is_gathered = route is not None and route.mode is SparseMode.GATHERED
+        self._list += [functools.partial(gather.fill, batch.indices[0])] * is_gathered + batch.passes(start, stop)
+        if self._first_write is None and (is_last or batch.program.writes_early):
+            self._first_write = len(self._list) - 1
+        if is_last:
+            self._stepped[batch] = len(self._list) - 1
+            self._list += [functools.partial(gather.scatter, batch.indices[0])] * is_gathered
+            self._list += [batch.release] * batch.has_values
 
-    def _task(self, launched: Launched, inputs: Inputs, settings: Sequence[Settings]) -> KernelTask:
-        scratch = launched.scratch
-        active = (row for row, index in enumerate(scratch.indices) if inputs.grads[index] is not None)
-        rows = list(active) if scratch.program.calls else list(itertools.islice(active, 1))
-        states = [inputs.states[i] for i in inputs.state_indices([scratch.indices[row] for row in rows])]
-        return KernelTask(launched, dict(zip(rows, states, strict=True)), settings[scratch.group].hyperparameters)
+    def run(self, inputs: Inputs, hyperparameters: Sequence[Value] = ()) -> None:
+        """Ctrl-C leaves all parameters stepped, or none. All groups' `hyperparameters` are a new list if changed."""
+        if hyperparameters is not self._hyperparameters:
+            for launcher in self._launchers:
+                launcher.set_hyperparameters(hyperparameters)
+            self._hyperparameters = hyperparameters
+            self._clipping = inputs.settings[0].clipping if inputs.settings else self._clipping
+        if self._rounds:  # one rank cannot take a step up again by itself
+            with interrupts.postponing():
+                return self._run(inputs)
+        return self._run(inputs)
 
-    def _begin_shared(
-        self, coupling: SharedSlots, inputs: Inputs, settings: Sequence[Settings], shared: list[Value]
-    ) -> dict[str, torch.Tensor]:
-        """Give every row the shared slots as they are before the step, and return their tensors."""
-        coupling.check(settings)
-        slots, totals = inputs.shared(coupling.names, settings[coupling.group], self._device), coupling.program.totals
-        shared += [None] * len(totals)
-        if slots:
-            old = torch.stack([torch_backend.moved(slot.reshape(()), self._device) for slot in slots.values()])
-            shared += old.unbind()
-            self._launchers.share_coupled(len(totals), old)
-        return slots
+    def _run(self, inputs: Inputs) -> None:
+        position = -1
+        try:
+            for position, action in enumerate(self._list):  # noqa: B007
+                action(inputs)
+        except BaseException as error:
+            if position in self._calls and (self._rounds or isinstance(error, Exception)):
+                error.__dict__.setdefault("__notes__", []).append(self._progress(position, inputs))
+            elif self._first_write is not None and position >= self._first_write:
+                for action in self._list[position : position + 1 if self._rounds else None]:
+                    action(inputs)
+            raise
+
+    def _progress(self, position: int, inputs: Inputs) -> str:
+        active = [(i, at) for batch, at in self._stepped.items() for i in batch.indices if inputs.grads[i] is not None]
+        if not (done := [index for index, at in active if at < position]):
+            return "steepest has stepped no parameter."
+        return (
+            f"steepest's step was partial: {len(done)} of {len(active)} parameters have taken it, such as "
+            f"{inputs.name(done[0])}. Go back to a checkpoint."
+        )
+
+    def _summarize(self, inputs: Inputs) -> None:
+        """Give every launcher the norm of all gradients, and a what a loss scaler has found."""
+        clipping, ranks, launchers = self._clipping, self._layout.ranks, self._launchers
+        if clipping.needs_norm:
+            buckets = range(ranks.buckets if ranks else 1)
+            norms = [total_norm([each.norm() for each in launchers if each.bucket == bucket]) for bucket in buckets]
+            inputs.shared[0] = ranks.total(norms) if ranks else norms[0]
+        self._summary = GradSummary(*inputs.shared)
+        wholes = whole_norms(ranks.params, self.statistics().scaled_norms()) if ranks and clipping.by_tensor else None
+        for launcher in launchers:
+            launcher.share(_SUMMARY[not clipping.needs_norm : None if clipping.loss_scaled else 1], inputs)
+            if wholes is not None:
+                launcher.set_norms(wholes)
+
+    def statistics(self, with_norms: bool = True) -> GradStatistics:
+        """Those of the last run. `with_norms`: with each gradient's own."""
+        clipping = self._clipping
+        summary = self._summary or GradSummary(self._launchers[0].norm().clone() if clipping.needs_norm else 0.0)
+        device = next((value.device for value in summary if isinstance(value, torch.Tensor)), torch.device("cpu"))
+        norms = [each.norms(clipping.by_tensor) for each in self._launchers if with_norms and clipping.needs_norm]
+        return GradStatistics(clipping, summary.on(device), norms)
+
+    def skips(self) -> GradStatistics | None:
+        """As much of them as tells what was skipped. None where nothing can be."""
+        return self.statistics(with_norms=self._clipping.by_tensor) if self._clipping.may_skip else None
 
 
-def _spread(peers: Peers | None, replicas: Axis | None, index: int) -> tuple[list[Axis], torch.device | None]:
-    if peers and (shard := peers.shard(index)):
-        return shard.axes(), peers.device
-    return [replicas] if replicas else [], None
-
-
-def _all_or_nothing(
-    tasks: Sequence[Task], slots: Mapping[str, torch.Tensor], prepare: Callable[[], dict[str, torch.Tensor]]
-) -> None:
-    """Run the last passes, and give the shared slots the values that `prepare` returns.
-
-    From the first write on, an interrupt finishes the step. A task's count then tells whether it has run.
-    """
-    counts = [task.count.detach() for task in tasks if task.count is not None]
-    before = torch._foreach_mul(counts, 1) if counts else []
-    values = None if any(task.program.writes_early for task in tasks) else prepare()
-
-    def finish(is_resumed: bool = True) -> None:
-        nonlocal values
-        values = prepare() if values is None else values  # not again once a task has ended, and freed its sums
-        for task, count, old in zip(tasks, counts, before, strict=True):
-            if not is_resumed or torch.equal(count, old):
-                task.advance(LAST)
-        if slots:
-            torch_backend.store(slots, values)
-
-    with on_interrupt(finish):
-        finish(is_resumed=False)
+def _outlines(layout: Layout, inputs: Inputs) -> dict[int, Program]:
+    """The program of every parameter, which the ranks agree on whichever gradients each has."""
+    found = {}
+    for index, param in enumerate(layout.ranks.params if layout.ranks else ()):
+        # One that the rule cannot take raises when it is stepped, and may never be.
+        with contextlib.suppress(TraceError, ValueError):
+            if not torch.nn.parameter.is_lazy(param):
+                found[index] = inputs.settings[layout.groups[index]].outline(param.shape, param.device)
+    return found

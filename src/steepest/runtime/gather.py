@@ -1,66 +1,72 @@
-"""The looked-up rows that the kernel for lookups cannot take are copied out, stepped, and put back."""
+"""The sparse rows that the kernels cannot take where they lie are copied out, stepped, and put back.
+
+The copies are padded to one of a few lengths, so that a launcher serves many steps.
+"""
 
 import math
+from typing import NamedTuple
 
 import torch
 
-from steepest.backends.torch.norms import as_real
-from steepest.binding.kernels import Launchers
-from steepest.binding.operands import Operands
-from steepest.binding.scratch import Row
-from steepest.binding.tasks import TensorTask
-from steepest.compiler.clipping import GradSummary
-from steepest.compiler.program import LAST
-from steepest.compiler.tracing import Settings
+from steepest.binding.inputs import Inputs
+from steepest.binding.launcher import Record
+from steepest.compiler.operands import Operands
 from steepest.formats.entries import PARAM
-from steepest.interrupts import on_interrupt
 from steepest.runtime import sparse_rows
+from steepest.tensors.layout import as_real
 from steepest.trace.graph import BLOCK, Level
 
 Index = tuple[torch.Tensor, ...]
 
 
-def step_(settings: Settings, operands: Operands, stats: GradSummary, backend: str) -> None:
-    """The gradient is sparse and coalesced."""
-    program = settings.for_sparse_rows(operands)
-    if settings.table.has_codes(operands.state):
-        grad, indices = _blocks(operands.grad)
+class _Copy(NamedTuple):
+    table: torch.Tensor
+    places: Index
+    rows: torch.Tensor
+
+
+def prepare(index: int, record: Record, inputs: Inputs) -> Operands:
+    """Put a table's copies in its place among the `operands`. Only that of its gradient has been filled."""
+    table, program, tensors = inputs.sparse[index], record.program, inputs.tensors(index)
+    grad = sparse_rows.summed(*table)
+    if program.passes[-1].has_blocks:
+        values, places = _blocks(grad)
+        blocks = _padded(places[Level.BLOCK][0].numel())
+        lengths = {Level.BLOCK: blocks, Level.ELEMENT: blocks * BLOCK}
     else:
-        grad, rows = _rows(operands.grad, must_be_whole=not program.is_elementwise)
-        indices = {Level.ELEMENT: rows, Level.ROW: rows}
-    tensors = {PARAM: operands.param, **operands.state}
-    index_of = {buffer.name: indices.get(buffer.level) for buffer in program.buffers}
-    copies = {key: _taken(tensor, index_of[key]) for key, tensor in tensors.items()}
-    param, *state = map(as_real, copies.values())
-    part = Operands("", param, as_real(grad), dict(zip(operands.state, state, strict=True)), seed=operands.seed)
-    if backend == "torch":
-        TensorTask(0, part, program, settings.hyperparameters, stats, stats.norm).advance(LAST)
-    else:
-        launchers = Launchers.ready([(part, Row.of(part, backend, program))], settings.hyperparameters)
-        launchers.share(stats, settings.clipping.loss_scaled)
-        if settings.clipping.by_tensor:
-            launchers.set_norms({0: stats.norm})
-        launchers.run()
-
-    def put_back() -> None:
-        for key, copy in copies.items():
-            _put(tensors[key], index_of[key], copy)
-
-    with on_interrupt(put_back):  # writing twice is harmless; stopping half way is not
-        put_back()
+        values, rows = _rows(grad, must_be_whole=not program.is_elementwise)
+        places = {Level.ELEMENT: rows, Level.ROW: rows}
+        lengths = dict.fromkeys(places, _padded(values.shape[0]))
+    state, copies = {}, inputs.scratch.setdefault(index, [])
+    for name, _, level in program.buffers[1:]:
+        state[name] = tensor = tensors[name]
+        if name in program.used:
+            copy = tensor.new_zeros(lengths[level], *tensor.shape[len(places[level]) :])
+            copies.append(_Copy(tensor, places[level], copy))
+            state[name] = as_real(copy)
+    padding = values.new_full((lengths[Level.ELEMENT] - values.shape[0], *values.shape[1:]), -0.0)
+    grad, own = as_real(torch.cat([values, padding])), (record.group, record.seed, record.bucket)
+    inputs.operands[index] = Operands(table.name, state.pop(PARAM), grad, state, *own)
+    return inputs.operands[index]
 
 
-def _taken(tensor: torch.Tensor, index: Index | None) -> torch.Tensor:
-    if index is None:
-        return tensor.clone()
-    return (tensor.index_select(0, *index) if len(index) == 1 else tensor[index]).resolve_conj().contiguous()
+def fill(index: int, inputs: Inputs) -> None:
+    for table, places, rows in inputs.scratch[index]:
+        if len(places) == 1 and not torch.is_grad_enabled():
+            torch.index_select(table, 0, places[0], out=rows[: places[0].numel()])
+        else:
+            rows[: places[0].numel()] = table[places]
 
 
-def _put(tensor: torch.Tensor, index: Index | None, values: torch.Tensor) -> None:
-    if index is None:
-        tensor.copy_(values)
-    else:
-        tensor.index_put_(index, values)
+def scatter(index: int, inputs: Inputs) -> None:
+    for table, places, rows in inputs.scratch[index]:
+        table.index_put_(places, rows[: places[0].numel()])
+
+
+def _padded(count: int) -> int:
+    """By up to a quarter. Padding could give a derivative a NaN."""
+    unit = 1 if torch.is_grad_enabled() else 1 << max(0, count.bit_length() - 3)
+    return -(-count // unit) * unit
 
 
 def _rows(grad: torch.Tensor, must_be_whole: bool) -> tuple[torch.Tensor, Index]:

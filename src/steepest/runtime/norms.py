@@ -1,62 +1,41 @@
-"""The L2 norm of many tensors, in a step or apart from one."""
+"""The L2 norm of many tensors, apart from a step."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 
-from steepest.backends.torch import norms as torch_backend
-from steepest.binding.kernels import Launchers
-from steepest.binding.operands import Operands
-from steepest.binding.scratch import Row
-from steepest.compiler.clipping import Clipping, GradSummary
-from steepest.compiler.program import LAST, OldPass, Program
-from steepest.distributed.all_reduce import Peers
+from steepest.backends.torch.norms import tensor_norms, total_norm
+from steepest.binding.inputs import Inputs
+from steepest.binding.kernels import KernelLauncher
+from steepest.binding.launcher import Record
+from steepest.compiler.operands import Operands
+from steepest.compiler.program import Program
 from steepest.runtime import routing
-from steepest.runtime.statistics import GradStatistics
-from steepest.trace.graph import Level
+from steepest.tensors.devices import is_capturing
 from steepest.trace.passes import reader
 
 
 @functools.cache
 def _reader(dtype: torch.dtype) -> Program:
     """For a launcher that is asked for its norm and nothing else."""
-    return Program(reader(dtype).buffers, (OldPass(LAST, Level.ELEMENT, reader(dtype)),), torch.float32)
+    return Program(reader(dtype).buffers, (reader(dtype),), torch.float32)
 
 
 def norm(tensors: Sequence[torch.Tensor], backend: str) -> torch.Tensor:
     """Of all the elements of `tensors`, on the kernels where they can read them."""
-    unfused, fused = [], []
-    for tensor in tensors:
-        capturing = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-        operands = Operands("a parameter", tensor, tensor, {})
-        route = routing.route(operands, "torch" if capturing else backend)
-        if route.backend == "torch":
-            unfused.append(tensor)
+    inputs = Inputs.of([Operands("a parameter", tensor, tensor, {}) for tensor in tensors])
+    unfused, by_device = [], defaultdict[torch.device, dict[int, Record]](dict)
+    for index, operands in inputs.operands.items():
+        device = operands.grad.device
+        if (route := routing.route(operands, "torch" if is_capturing(device) else backend)).backend == "torch":
+            unfused.append(operands.grad)
         else:
-            fused.append((operands, Row.of(operands, route.backend, _reader(tensor.dtype.to_real()))))
-    launchers = Launchers.ready(fused, [])
-    launchers.measure()
-    return torch_backend.norm([*unfused, *(part for _, part in launchers.norms())])
-
-
-def share_norms(
-    clipping: Clipping, launchers: Launchers, apart: Mapping[int, Operands], peers: Peers | None, stats: GradSummary
-) -> tuple[GradSummary, dict[int, torch.Tensor]]:
-    """Give the launchers, which have measured their own, the statistics of all gradients.
-
-    Returns those, and the norms of the gradients that no launcher has whole.
-    """
-    grads = {index: each.grad for index, each in apart.items() if clipping.needs_norm}
-    norms = dict(zip(grads, torch_backend.tensor_norms(list(grads.values())), strict=True))
-    if clipping.needs_norm and (launchers.count != 1 or apart or peers):
-        parts: list[list[torch.Tensor]] = [[] for _ in range(peers.buckets if peers else 1)]
-        for bucket, part in (*launchers.norms(), *[(apart[index].bucket, own) for index, own in norms.items()]):
-            parts[bucket].append(part)
-        by_bucket = list(map(torch_backend.total_norm, parts))
-        stats = stats._replace(norm=peers.total(by_bucket) if peers else by_bucket[0])
-    launchers.share(stats, clipping.loss_scaled)
-    if peers and clipping.by_tensor:
-        norms = peers.wholes(GradStatistics(clipping, stats, launchers.measured(), norms).scaled_norms())
-        launchers.set_norms(norms)
-    return stats, norms
+            by_device[device][index] = Record.of(operands, route, _reader(operands.grad.dtype.to_real()))
+    norms = tensor_norms(unfused)
+    for launcher in [KernelLauncher.of(records, inputs) for records in by_device.values()]:
+        for action in launcher.first_actions(needs_norm=True, by_tensor=False):
+            action(inputs)
+        norms.append(launcher.norm())
+    return total_norm(norms)

@@ -7,17 +7,19 @@ from dataclasses import dataclass
 import torch
 
 from steepest import ops
-from steepest.backends.torch import norms as torch_backend
-from steepest.binding.kernels import Launchers
-from steepest.binding.operands import Operands
-from steepest.binding.scratch import Row
-from steepest.compiler.clipping import Clipping, GradSummary
+from steepest.binding.inputs import Inputs, SparseGrad
+from steepest.binding.kernels import KernelLauncher
+from steepest.binding.launcher import Record, Route, SparseMode
+from steepest.binding.tensors import TensorLauncher
+from steepest.compiler.clipping import Clipping
+from steepest.compiler.operands import Operands
 from steepest.compiler.pipeline import Pipeline
 from steepest.compiler.tracing import Settings
 from steepest.rules import Rule, Slot
 from steepest.rules.base import Slots, Update
-from steepest.runtime import eager, sparse_rows
+from steepest.runtime import sparse_rows
 from steepest.state import forms
+from steepest.tensors.devices import refuse_capture
 from steepest.trace.graph import Value
 
 DISAGREED = "Triton's kernel disagreed with the torch back end on a trial step"
@@ -46,43 +48,41 @@ class _ReducingTrial(Rule):
         return param - grad / ops.norm(grad, -2) / (1 + rows * rows) + ops.mean(param), {"rows": rows}
 
 
+def _step(settings: Settings, inputs: Inputs, route: Route) -> None:
+    records = {index: Record.of(each, route, settings.program(each)) for index, each in inputs.operands.items()}
+    hyperparameters, is_torch = settings.hyperparameters, route.backend == "torch"
+    launcher = (
+        TensorLauncher(records, ()) if is_torch else KernelLauncher.of(records, inputs, [0, len(hyperparameters)])
+    )
+    for action in launcher.first_actions(needs_norm=True, by_tensor=False):
+        action(inputs)
+    inputs.shared[0] = launcher.norm()
+    launcher.set_hyperparameters(hyperparameters)
+    for action in [
+        action for batch in launcher.batches(inputs) for action in batch.passes(0, len(batch.program.passes))
+    ]:
+        action(inputs)
+
+
 def _two_steps(rule: Rule, backend: str, device: torch.device) -> torch.Tensor:
     settings = Settings(Pipeline.of(rule, Clipping(max_grad_norm=1.0)))
     grads = [torch.arange(n * m, dtype=torch.float32, device=device).cos().view(n, m) for n, m in _SHAPES]
-    params = [grad.flip(0) for grad in grads]
-    scratch = [
-        Operands("a scratch tensor", param, grad, forms.fresh(param, settings.pipeline))
-        for param, grad in zip(params, grads, strict=True)
-    ]
+    scratch = [Operands("", grad.flip(0), grad, forms.fresh(grad, settings.pipeline)) for grad in grads]
     for _ in range(2):
-        if backend == "torch":
-            for operands in scratch:
-                eager.step_(settings, operands, GradSummary(torch_backend.norm(grads)))
-        else:
-            steps = [(each, Row.of(each, backend, settings.program(each))) for each in scratch]
-            launchers = Launchers.ready(steps, settings.hyperparameters)
-            launchers.measure()
-            launchers.run()
-    return torch.cat([param.flatten() for param in params])
+        _step(settings, Inputs.of(scratch, [settings]), Route(backend))
+    return torch.cat([each.param.flatten() for each in scratch])
 
 
 def _sparse_step(backend: str, device: torch.device) -> torch.Tensor:
     settings = Settings(Pipeline.of(_Trial(), Clipping(max_grad_norm=1.0), lazy=True))
     values = torch.arange(40 * 50, dtype=torch.float32, device=device).cos().view(40, 50)
     param, rows = values.flip(0), torch.arange(40, device=device) ** 2 % 37
-    operands = Operands("a scratch tensor", param, param, forms.fresh(param, settings.pipeline))
-    if backend == "torch":  # a row without a gradient keeps its weights, so a dense step gives the same
-        grad = torch.zeros_like(param).index_add_(0, rows, values)
-        eager.step_(settings, operands._replace(grad=grad), GradSummary(torch_backend.norm([grad])))
-        return param
-    found = sparse_rows.of(
-        "", torch.sparse_coo_tensor(rows[None], values, param.shape, device=device, check_invariants=False)
-    )
-    steps = [(operands, Row.of(operands, backend, settings.program(operands)))]
-    launchers = Launchers.ready(steps, settings.hyperparameters, looked_up=[0])
-    launchers.set_lookups({0: found})
-    launchers.measure()
-    launchers.run()
+    # A row without a gradient keeps its weights, so the torch back end's dense step gives the same.
+    dense = torch.zeros_like(param).index_add_(0, rows, values)
+    inputs = Inputs.of([Operands("", param, dense, forms.fresh(param, settings.pipeline))], [settings])
+    grad = torch.sparse_coo_tensor(rows[None], values, param.shape, device=device, check_invariants=False)
+    inputs.sparse[0] = SparseGrad("", grad, sparse_rows.of("", grad))
+    _step(settings, inputs, Route(backend, mode=SparseMode.ROWS))
     return param
 
 
@@ -104,18 +104,11 @@ def sparse_rows_problem(device: torch.device) -> str | None:
     return _problem(_sparse_step, device)
 
 
-def refuse_capture(is_on_cuda: bool) -> None:
-    if is_on_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "this step would make state or tables, and a CUDA graph would make them anew on every replay: "
-            "take one ordinary step, with the same tensors and settings, before the capture"
-        )
-
-
 def _problem(trial: Callable[[str, torch.device], torch.Tensor], device: torch.device) -> str | None:
-    refuse_capture(device.type == "cuda")  # the trial would fail there, and that would be remembered
+    refuse_capture(device)  # the trial would fail there, and that would be remembered
     try:
-        expected, found = trial("torch", device), trial("triton", device)
+        with torch.no_grad():
+            expected, found = trial("torch", device), trial("triton", device)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton fails in many ways: not installed, no C compiler, no room for its cache

@@ -5,7 +5,8 @@ import warnings
 
 import torch
 
-from steepest.binding.operands import Operands, Route, SparseMode
+from steepest.binding.launcher import Route, SparseMode
+from steepest.compiler.operands import Operands
 from steepest.compiler.pipeline import Pipeline
 from steepest.formats.entries import Table
 from steepest.runtime import probe

@@ -1,33 +1,26 @@
-"""A plan's sparse gradients: which way each takes, and the dense tensor that stands in for it.
+"""A plan's sparse gradients: the mode of each, and the dense placeholder that takes its place.
 
-With a stand-in, a table is checked, watched and given its state like any other parameter.
+With a placeholder, a table is checked, guarded and given its state like any other parameter.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from steepest.backends.sparse_rows import SparseRows
-from steepest.backends.torch.norms import as_real
-from steepest.binding.inputs import Inputs
-from steepest.binding.operands import Operands, Route, SparseMode
+from steepest.binding.inputs import Inputs, SparseGrad
+from steepest.binding.launcher import Route, SparseMode
+from steepest.compiler.operands import Operands
 from steepest.compiler.program import Program
 from steepest.compiler.tracing import Settings
 from steepest.formats import average
 from steepest.formats.entries import EMA, EMA_STEPS, STEP
 from steepest.runtime import probe, routing, sparse_rows
 from steepest.runtime.statistics import GradStatistics
-
-
-class Taken(NamedTuple):
-    """A sparse gradient, with its indices checked and in order."""
-
-    name: str
-    grad: torch.Tensor
-    lookups: SparseRows
+from steepest.tensors.devices import is_capturing
+from steepest.tensors.layout import as_real
 
 
 class _Table(NamedTuple):
@@ -62,42 +55,35 @@ class _DenseCopy:
 class SparseGrads:
     def __init__(self, backend: str) -> None:
         self._may_compile = backend != "torch"
-        self.modes: dict[
-            int, SparseMode
-        ] = {}  # of the parameters whose last gradient was sparse. LOOKUPS: if it can be
+        self.modes: dict[int, SparseMode] = {}  # of the parameters whose last gradient was sparse. ROWS: if it can be
         self._copies = WeakIdKeyDictionary()  # by parameter, so that a plan which outlives it holds no memory
         self._tables: dict[int, _Table] = {}
         self._started = WeakIdKeyDictionary()  # flags on a GPU that are known to be set
 
-    def replace(
-        self, tables: Mapping[int, Settings], inputs: Inputs, differentiable: bool
-    ) -> tuple[dict[int, Taken], list[int]]:
-        """Put stand-ins in place of those of these gradients that are sparse.
-
-        Returns those that are stepped by rows, and the indices whose way is now another.
-        """
-        taken: dict[int, Taken] = {}
+    def replace(self, indices: Iterable[int], groups: Sequence[int], inputs: Inputs) -> list[int]:
+        """Put placeholders in place of those of these gradients that are sparse. Returns those whose mode is new."""
         switched = []
-        for index, settings in tables.items():
+        for index in indices:
             if (grad := inputs.grads[index]) is None:
                 continue
             param, mode = inputs.params[index], None
             if grad.is_sparse:
-                table = self._table(index, settings, inputs)
+                if grad.is_cuda and is_capturing(grad.device):
+                    raise RuntimeError("a CUDA graph cannot replay the step of a sparse gradient: use a dense one")
+                table = self._table(index, inputs.settings[groups[index]], inputs)
                 if mode := table.mode:
-                    found = Taken(table.name, grad, sparse_rows.of(table.name, grad, table.memory))
+                    found = SparseGrad(table.name, grad, sparse_rows.of(table.name, grad, table.memory))
                 if mode is not None and mode is not SparseMode.DENSE:
-                    taken[index], inputs.grads[index] = found, param
+                    inputs.sparse[index], inputs.grads[index] = found, param
                 else:
-                    with torch.set_grad_enabled(differentiable):
-                        inputs.grads[index] = self._dense(param, found) if mode else grad.to_dense()
+                    inputs.grads[index] = self._dense(param, found) if mode else grad.to_dense()
             if mode is not self.modes.get(index):
                 switched.append(index)
                 self._switch(index, param, mode)
-        return taken, switched
+        return switched
 
     def _table(self, index: int, settings: Settings, inputs: Inputs) -> _Table:
-        """Checked anew only if the gradient or the settings are others. A parameter is checked with its stand-in."""
+        """Checked anew only if the gradient or the settings are others. A parameter is checked with its placeholder."""
         param, grad, known = inputs.params[index], inputs.grads[index], self._tables.get(index)
         kinds = type(grad), grad.sparse_dim(), grad.dtype, param.dtype, grad.get_device(), param.get_device()
         key = settings, settings.zeros(), grad.shape, param.shape, kinds
@@ -118,7 +104,7 @@ class SparseGrads:
         if mode is not None:
             self.modes[index] = mode
 
-    def _dense(self, param: torch.Tensor, found: Taken) -> torch.Tensor:
+    def _dense(self, param: torch.Tensor, found: SparseGrad) -> torch.Tensor:
         summed, dtype = sparse_rows.summed(*found), found.grad.dtype
         if torch.is_grad_enabled():  # autograd may keep it
             return summed.to_dense()
@@ -138,20 +124,7 @@ class SparseGrads:
         state = inputs.state(index) if firsts else {}
         for key, flag, value in firsts:
             if key in state and not self._is_set(state[flag]):
-                with torch.set_grad_enabled(settings.differentiable):
-                    as_real(state[key]).copy_(as_real(value) if isinstance(value, torch.Tensor) else value)
-
-    def catch_up(self, tables: Mapping[int, tuple[Taken, Route]], inputs: Inputs, skips: GradStatistics | None) -> None:
-        """Bring the average of the looked-up rows up to date, before they change."""
-        flags = skips.skipped(tables) if skips else None
-        skipped = [False] * len(tables) if flags is None else flags.tolist() if flags.is_cpu else flags.unbind()
-        for (index, ((name, grad, found), route)), is_skipped in zip(tables.items(), skipped, strict=True):
-            weights, state, dims = inputs.params[index].detach(), inputs.state(index), grad.sparse_dim()
-            average.check_rows(name, state, weights)
-            if is_skipped is not True:
-                rows = found.keys // math.prod(grad.shape[1:dims]) if dims > 1 else found.keys
-                rows = rows if rows.is_cpu else rows.clamp(max=len(weights) - 1)
-                average.catch_up_rows(state, weights, rows, is_skipped, route.backend == "llvm")
+                as_real(state[key]).copy_(as_real(value) if isinstance(value, torch.Tensor) else value)
 
     def _is_set(self, flag: torch.Tensor) -> bool:
         """A GPU is waited for only until it is."""
@@ -162,8 +135,26 @@ class SparseGrads:
         return flag in self._started
 
 
+def catch_up(tables: Mapping[int, Route], skips: Callable[[], GradStatistics | None], inputs: Inputs) -> None:
+    """Bring the average of the looked-up rows up to date, before they change."""
+    active = [index for index in tables if index in inputs.sparse]
+    flags = found.skipped(active) if active and (found := skips()) else None
+    skipped = [False] * len(active) if flags is None else flags.tolist() if flags.is_cpu else flags.unbind()
+    for index, is_skipped in zip(active, skipped, strict=True):
+        (name, grad, (keys, _, _)), weights, state = (
+            inputs.sparse[index],
+            inputs.params[index].detach(),
+            inputs.state(index),
+        )
+        average.check_rows(name, state, weights)
+        if is_skipped is not True:
+            rows = keys // math.prod(grad.shape[1 : grad.sparse_dim()]) if grad.sparse_dim() > 1 else keys
+            rows = rows if rows.is_cpu else rows.clamp(max=len(weights) - 1)
+            average.catch_up_rows(state, weights, rows, is_skipped, tables[index].backend == "llvm")
+
+
 def served(mode: SparseMode, route: Route, settings: Settings, operands: Operands) -> tuple[Route, Program]:
-    """For a table whose stand-in has that route."""
+    """For a table whose placeholder has that route."""
     if mode is SparseMode.DENSE:
         return route._replace(mode=mode), settings.program(operands)
     param, program = operands.param, settings.for_sparse_rows(operands)

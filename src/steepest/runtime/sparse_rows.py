@@ -5,17 +5,17 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
-from torch._subclasses import FakeTensor
 
+from steepest import internals
 from steepest.backends.sparse_rows import SparseRows
-from steepest.backends.torch.norms import as_real
 from steepest.compiler.pipeline import arithmetic_dtype
 from steepest.tensors import layout
+from steepest.tensors.layout import as_real
 
 
 def has_rows(grad: torch.Tensor) -> bool:
     """Whether the other functions here can take it."""
-    return bool(grad.sparse_dim() and grad.numel()) and not (grad.is_meta or isinstance(grad, FakeTensor))
+    return bool(grad.sparse_dim() and grad.numel()) and not (grad.is_meta or isinstance(grad, internals.Fake))
 
 
 def of(name: str, grad: torch.Tensor, memory: list[torch.Tensor] | None = None) -> SparseRows:
@@ -24,7 +24,7 @@ def of(name: str, grad: torch.Tensor, memory: list[torch.Tensor] | None = None) 
     Args:
         memory: For the compiled sort, which is not used without it.
     """
-    indices, values = grad._indices(), grad._values()
+    indices, values = internals.sparse_indices(grad), internals.sparse_values(grad)
     lengths = (*grad.shape,)[: grad.sparse_dim()]  # a slice of a Size is slow
     if not (layout.fits_its_storage(indices) and layout.fits_its_storage(values)):
         raise RuntimeError(f"the memory of the sparse gradient of {name} has been freed")
@@ -74,7 +74,7 @@ def summed(name: str, grad: torch.Tensor, lookups: SparseRows) -> torch.Tensor:
     lengths, dense = grad.shape[: grad.sparse_dim()], grad.shape[grad.sparse_dim() :]
     keys, counts = lookups.keys.unique_consecutive(return_counts=True)
     if not grad.is_cpu and len(keys) and keys[-1] == math.prod(lengths):
-        _check(name, grad._indices(), lengths)
+        _check(name, internals.sparse_indices(grad), lengths)
     if grad.requires_grad and torch.is_grad_enabled():
         return grad.coalesce()
     values = lookups.values.to(arithmetic_dtype(grad.dtype))

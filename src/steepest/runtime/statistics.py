@@ -1,28 +1,13 @@
 """What the last step found out about the gradients. Nothing is computed from it until somebody asks."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from steepest.backends.torch.norms import moved
+from steepest.binding.launcher import Norms
 from steepest.compiler.clipping import Clipping, Decision, GradSummary
-
-
-class Measured(NamedTuple):
-    """One launcher's pass for the norm."""
-
-    squares: torch.Tensor  # summed over each chunk
-    chunks: np.ndarray  # how many each row has
-    has_gradient: np.ndarray
-    indices: np.ndarray | slice  # of its rows in the plan
-
-    def norms(self) -> dict[int, torch.Tensor]:
-        lengths = torch.from_numpy(self.chunks).to(self.squares.device, non_blocking=True)
-        norms = torch.segment_reduce(self.squares, "sum", lengths=lengths, unsafe=True).sqrt()
-        rows = zip(np.r_[self.indices].tolist(), norms.unbind(), self.has_gradient, strict=True)
-        return {index: norm for index, norm, has_gradient in rows if has_gradient}
+from steepest.tensors.devices import moved
 
 
 class GradStatistics(NamedTuple):
@@ -30,8 +15,7 @@ class GradStatistics(NamedTuple):
 
     clipping: Clipping
     stats: GradSummary
-    measured: Sequence[Measured]
-    known: Mapping[int, torch.Tensor]  # the norms of the rows that no launcher has, or has only a part of
+    measured: Sequence[Norms]  # by each launcher
 
     def decision(self) -> Decision:
         """Its `clipped` and `skipped` are never None. Where each gradient is judged by itself, they tell of any."""
@@ -57,10 +41,7 @@ class GradStatistics(NamedTuple):
         return flags.expand(len(indices))
 
     def scaled_norms(self) -> dict[int, torch.Tensor]:
-        norms = dict(self.known)
-        for each in self.measured:
-            norms = each.norms() | norms
-        return norms
+        return {index: norm for norms in self.measured for index, norm in norms().items()}
 
     def norms(self) -> dict[int, torch.Tensor]:
         """By index, the unscaled norm of this rank's part of each gradient; of the whole, if that was judged."""

@@ -8,15 +8,13 @@ import torch
 from steepest.compiler import fields
 from steepest.rules import Rule
 from steepest.settings import options, parsing
-from steepest.settings.options import Group, Options
+from steepest.settings.options import Group
 
 
 def read(title: str, rule: Rule, flags: Group, settings: Group) -> tuple[Rule, Group, Group]:
     """The rule with the fields that `settings` overrides, the flags, and the options that are to be saved."""
-    own, reserved = fields.of(rule), {*flags, *Options.__annotations__}
-    for name in settings.keys() - reserved - own.keys():
-        known = [*Options.__annotations__, *flags, *own]
-        raise TypeError(f"{title} takes no option {name!r}; {options.nearest(name, known)}")
+    own, reserved = fields.of(rule), [*options.TABLE, *flags]
+    options.refuse_unknown(title, settings, [*reserved, *own])
     for name in own.keys() & {*reserved, "params", "param_names"} - options.OPTIONAL.keys():
         raise TypeError(f"{type(rule).__name__} has a field {name!r}, which every group uses already: rename it")
     flags, settings = (each | parsing.texts_in(each, type(rule), own) for each in (flags, settings))

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from steepest.backends.torch.norms import moved
 from steepest.rules import checks
 from steepest.settings.options import Group
+from steepest.tensors.devices import moved
 from steepest.trace.graph import Value
 
 RELATIVE = "relative_lr"

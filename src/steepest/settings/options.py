@@ -1,71 +1,52 @@
-"""The keywords that every optimizer takes, and how a parameter group becomes a pipeline."""
+"""The one table of the keywords that every optimizer takes."""
 
 import difflib
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from collections.abc import Collection, Iterable, Mapping
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import torch
 
-from steepest.compiler import fields, holds
-from steepest.compiler.clipping import Clipping
-from steepest.compiler.pipeline import ROUNDINGS, Pipeline
-from steepest.compiler.tracing import Settings
-from steepest.formats.codecs import QUANTIZED, WIDTHS
-from steepest.rules import Rule, checks
+from steepest.compiler import fields
+from steepest.rules import Rule
 
 Group = dict[str, Any]
+
+
+class Option(NamedTuple):
+    default: Any
+    scope: Literal["group", "all groups", "machine"]  # the last is no key of a group, and in no checkpoint
+    is_optional: bool = False  # then it is a key only where it was given, and a rule's field of its name goes first
 
 
 class Options(TypedDict, total=False):
     """The keywords that every optimizer takes beside torch's. `Optimizer` describes them."""
 
-    max_grad_norm: float | None
-    skip_nonfinite: bool
-    skip_above: float | None
-    clip_by: Literal["model", "tensor"]
-    ema_decay: float | None
-    ema_warmup: bool
-    state_dtype: torch.dtype | str | None
-    rounding: Literal["stochastic", "nearest", "compensated"]
-    lazy: bool
-    backend: Literal["auto", "llvm", "triton", "torch"]
-    norm_group: Any
-    replica_group: Any
+    max_grad_norm: Annotated[float | None, Option(None, "all groups")]
+    skip_nonfinite: Annotated[bool, Option(False, "all groups")]
+    skip_above: Annotated[float | None, Option(None, "all groups", is_optional=True)]
+    clip_by: Annotated[Literal["model", "tensor"], Option("model", "all groups", is_optional=True)]
+    ema_decay: Annotated[float | None, Option(None, "group")]
+    ema_warmup: Annotated[bool, Option(True, "group", is_optional=True)]
+    state_dtype: Annotated[torch.dtype | str | None, Option(None, "group")]
+    rounding: Annotated[Literal["stochastic", "nearest", "compensated"], Option("stochastic", "group")]
+    lazy: Annotated[bool, Option(False, "group", is_optional=True)]
+    backend: Annotated[Literal["auto", "llvm", "triton", "torch"], Option("auto", "machine")]
+    norm_group: Annotated[Any, Option(None, "machine")]
+    replica_group: Annotated[Any, Option(None, "machine")]
 
 
-DEFAULTS: Group = {
-    "max_grad_norm": None,
-    "skip_nonfinite": False,
-    "ema_decay": None,
-    "state_dtype": None,
-    "rounding": "stochastic",
-}
-"""The options that are keys of every group."""
-OPTIONAL: Group = {"skip_above": None, "clip_by": "model", "ema_warmup": True, "lazy": False}
-"""The options that are keys only of the groups that were given them. A rule's own field of such a name goes first."""
-OF_ALL_GROUPS = ("max_grad_norm", "skip_nonfinite", "skip_above", "clip_by")
-"""The options on which every group must agree."""
-UNSAVED = ("backend", "norm_group", "replica_group")
-"""The options that belong to the machine."""
+TABLE: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in Options.__annotations__.items()}
+TORCH_FLAGS = ("foreach", "capturable", "differentiable", "fused")
+OF_ALL_GROUPS = [name for name, option in TABLE.items() if option.scope == "all groups"]
+OF_THE_MACHINE = {name: option.default for name, option in TABLE.items() if option.scope == "machine"}
+OPTIONAL = {name: option.default for name, option in TABLE.items() if option.is_optional}
+DEFAULTS = {name: x.default for name, x in TABLE.items() if name not in OPTIONAL and name not in OF_THE_MACHINE}
+SWITCHES = frozenset({"fused", "differentiable", *(name for name, x in TABLE.items() if type(x.default) is bool)})
+_OFF = DEFAULTS | OPTIONAL | dict.fromkeys(SWITCHES, False)
 
 
-_OFF = DEFAULTS | OPTIONAL | {"ema_warmup": False, "differentiable": False, "fused": None}
-_SWITCHES = frozenset({"skip_nonfinite", "fused", "differentiable", "lazy", "ema_warmup"})
-_OF_TRAINERS = ("layer_decay", "stacks", "transposes", "param_name")  # keys with a meaning, though they look like typos
-_STATE_DTYPES = (None, *reversed(WIDTHS))
-
-
-def nearest(name: str, known: Iterable[str]) -> str:
-    """The end of an error message about an unknown `name`."""
-    by_case = {entry.lower(): entry for entry in known}
-    matches = difflib.get_close_matches(name.lower(), by_case, n=1)
-    return f"did you mean {by_case[matches[0]]!r}?" if matches else f"there are: {', '.join(by_case.values())}"
-
-
-def optional(rule: type[Rule], group: Mapping[str, Any], name: str) -> Any:
-    """The value of one of the `OPTIONAL` options."""
-    return group[name] if name in group and name not in fields.names(rule) else OPTIONAL[name]
+def value_of(rule: type[Rule], group: Mapping[str, Any], name: str) -> Any:
+    return group[name] if name in group and name not in fields.names(rule) else TABLE[name].default
 
 
 def switched_on(settings: Mapping[str, Any]) -> set[str]:
@@ -79,107 +60,16 @@ def _is_off(value: Any, default: Any) -> bool:
     return not isinstance(value, torch.Tensor) and value in (0, default)
 
 
-def check_groups(rule: type[Rule], groups: Sequence[Mapping[str, Any]]) -> None:
-    """Raise unless the groups' hyperparameters and options are in range, and fit together."""
-    for group in groups:
-        made = checked_rule(rule, group)
-        made._check_shapes(tuple(param.shape) for param in group["params"] if not torch.nn.parameter.is_lazy(param))
-        if made._is_lazy() and not group.get("lazy", True):
-            raise ValueError(f"{rule.__name__} is always lazy, so it cannot take lazy=False")
-        for name in (*fields.flags(rule), *_SWITCHES.difference(fields.names(rule))):
-            if isinstance(group.get(name), str):
-                raise ValueError(f"{name} must be True or False, got {group[name]!r}")
-        if group["ema_decay"] is not None:
-            is_decay = lambda decay: decay is not False and 0 <= decay < 1  # noqa: E731
-            checks.require(is_decay, "at least 0 and below 1, or None", ema_decay=group["ema_decay"])
-    clipping_of(rule, groups)
-    for group in groups:
-        _check_storage(group)
+def nearest(name: str, known: Iterable[str]) -> str:
+    """The end of an error message about an unknown `name`."""
+    by_case = {entry.lower(): entry for entry in known}
+    matches = difflib.get_close_matches(name.lower(), by_case, n=1)
+    return f"did you mean {by_case[matches[0]]!r}?" if matches else f"there are: {', '.join(by_case.values())}"
 
 
-def checked_rule(rule: type[Rule], group: Mapping[str, Any]) -> Rule:
-    values = {name: fields.plain(group[name]) for name in fields.names(rule) if name in group}
-    for name in fields.numbers(rule):
-        # Python takes these for 1 and 0. False may stand for a term that is off, but not for a rate.
-        for value in given if isinstance(given := values.get(name), tuple) else [given]:
-            if value is True or (value is False and name == "lr"):
-                raise ValueError(f"{name} must be a number, got {value}")
-    return rule(**values)
-
-
-def warn_of_typos(rule: type[Rule], group: Mapping[str, Any], known: Iterable[str]) -> None:
-    """A group may have keys of its user's own, also ours with a further word. But nearly ours is hardly meant."""
-    ours = {*known, *fields.names(rule), *Options.__annotations__, "params", "param_names"}
-    for key in [key for key in group if key not in ours and isinstance(key, str)]:
-        others = [name for name in ours if f"_{name}_" not in f"_{key}_" and key not in _OF_TRAINERS]
-        for near in difflib.get_close_matches(key.strip().lower(), others, n=1, cutoff=0.8):
-            warnings.warn(f"steepest makes no use of a group's key {key!r}; did you mean {near!r}?", stacklevel=4)
-
-
-def _check_storage(group: Mapping[str, Any]) -> None:
-    if group["state_dtype"] not in _STATE_DTYPES:
-        raise ValueError(f"state_dtype must be one of {_STATE_DTYPES}, got {group['state_dtype']!r}")
-    if group["rounding"] not in ROUNDINGS:
-        raise ValueError(f"rounding must be one of {ROUNDINGS}, got {group['rounding']!r}")
-    compact = group["state_dtype"] in (torch.bfloat16, *QUANTIZED)
-    if group["differentiable"] and (group["state_dtype"] in QUANTIZED or group["rounding"] == "compensated"):
-        raise ValueError(
-            "differentiable=True cannot pass a gradient through int8 or int4 state, or compensated rounding"
-        )
-    if compact and any(param.is_complex() for param in group["params"]):
-        raise ValueError(
-            f"state_dtype={group['state_dtype']} has no complex form: give complex parameters a group without it"
-        )
-
-
-def clipping_of(rule: type[Rule], groups: Sequence[Mapping[str, Any]], loss_scaled: bool = False) -> Clipping:
-    each = [
-        Clipping.of(
-            group["max_grad_norm"],
-            group["skip_nonfinite"],
-            loss_scaled,
-            optional(rule, group, "skip_above"),
-            optional(rule, group, "clip_by"),
-        )
-        for group in groups
-    ]
-    first, *others = each or [Clipping()]
-    for other in others:
-        if other != first:
-            found = [tuple(getattr(clipping, name) for name in OF_ALL_GROUPS) for clipping in (first, other)]
-            raise ValueError(
-                "max_grad_norm, skip_nonfinite, skip_above and clip_by act on all gradients together, so every group "
-                f"must have the same; got {found[0]} and {found[1]}"
-            )
-    return first
-
-
-def check_effects(rule: type[Rule], groups: Sequence[Mapping[str, Any]]) -> None:
-    """Raise for an option that is on in some of a new optimizer's groups, and can take effect in none."""
-    clipping = clipping_of(rule, groups)
-    if clipping.clip_by == "tensor" and not clipping.needs_norm:
-        raise ValueError(
-            "clip_by='tensor' has nothing to judge by: pass max_grad_norm, skip_nonfinite or skip_above too"
-        )
-    warmed = [group for group in groups if "ema_warmup" in group and optional(rule, group, "ema_warmup")]
-    if warmed and all(group["ema_decay"] is None for group in warmed):
-        raise ValueError("ema_warmup=True has no average to warm up: pass ema_decay too")
-    tables = [
-        (settings, param)
-        for group in groups
-        if optional(rule, group, "lazy") and (settings := Settings(pipeline_of(rule, group)))
-        for param in group["params"]
-        if not torch.nn.parameter.is_lazy(param)
-    ]
-    if tables and not any(settings.can_step_rows(param) for settings, param in tables):
-        raise ValueError(f"{rule.__name__} cannot be lazy with these settings: its step needs the whole tensor")
-
-
-def pipeline_of(rule: type[Rule], group: Mapping[str, Any], clipping: Clipping | None = None) -> Pipeline:
-    storage = group["state_dtype"], group["rounding"], group["differentiable"]
-    made, switches = (
-        fields.unchecked(rule, group),
-        {name: optional(rule, group, name) for name in ("lazy", "ema_warmup")},
-    )
-    pipeline = Pipeline.of(made, clipping or Clipping(), group["ema_decay"], *storage, skippable=True, **switches)
-    return holds.completed(pipeline)
+def refuse_unknown(
+    title: str, given: Iterable[str], known: Collection[str], error: type[Exception] = TypeError
+) -> None:
+    for name in given:
+        if name not in known:
+            raise error(f"{title} takes no option {name!r}; {nearest(name, known)}")

@@ -10,12 +10,12 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from steepest.rules import Rule
-from steepest.settings.options import Options, nearest
+from steepest.settings.options import TABLE, TORCH_FLAGS, refuse_unknown
 
 Class = TypeVar("Class", bound=type)
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-_OPTIONS = (*Options.__annotations__, "foreach", "capturable", "differentiable", "fused")
+_OPTIONS = (*TABLE, *TORCH_FLAGS)
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": None, "null": None}
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _SHARED = "Keyword Args:"
@@ -73,8 +73,7 @@ def configurable(cls: Class) -> Class:
 
     @functools.wraps(init)
     def __init__(self: object, *args: Any, **kwargs: Any) -> None:
-        for name in kwargs.keys() - known:  # the base class would take any field of the rule
-            raise TypeError(f"{type(self).__name__} takes no option {name!r}; {nearest(name, known)}")
+        refuse_unknown(type(self).__name__, kwargs, known)  # the base class would take any field of the rule
         init(self, *args, **kwargs)
 
     cls.__init__ = __init__  # type: ignore[misc]

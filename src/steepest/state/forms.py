@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from steepest.backends.llvm import team
-from steepest.backends.torch.norms import as_real
 from steepest.compiler.pipeline import Pipeline
 from steepest.formats import average, quantizing
 from steepest.formats.codecs import QUANTIZED, WIDTHS
@@ -29,7 +28,9 @@ from steepest.formats.entries import (
 )
 from steepest.rules import Slot
 from steepest.tensors import layout
-from steepest.trace.graph import Level, Value, widest_float
+from steepest.tensors.devices import widest_float
+from steepest.tensors.layout import as_real
+from steepest.trace.graph import Level, Value
 
 SMALLEST_QUANTIZED = 4096  # elements. Biases and norms are sensitive, and too small to matter for memory
 _SHAPED = (Level.ROW, Level.COLUMN, Level.OPAQUE)  # the levels of tensors with another shape than the parameter's
@@ -98,7 +99,8 @@ def check(
     table = pipeline.table
     for key, value in state.items():
         if value is not None and key in table.entries:
-            _check_entry(name, param, table.entries[key], value, pipeline.shape(key, param.shape, whole), loading)
+            shape = pipeline.shape(key, param.shape, whole)
+            check_entry(name, f"state {key!r}", param, table.entries[key], value, shape, loading)
     for slot in table.slots:
         form = table.found(slot, state)
         if form and form[0].codec:
@@ -114,24 +116,23 @@ def check(
                 )
 
 
-def _check_entry(
-    name: str, param: torch.Tensor, entry: Entry, value: Any, shape: tuple[int, ...], loading: bool
+def check_entry(
+    name: str, role: str, param: torch.Tensor, entry: Entry, value: Any, shape: tuple[int, ...], loading: bool = False
 ) -> None:
-    key = entry.key
     if entry.level is Level.TENSOR and isinstance(value, int | float):
         return
     if not isinstance(value, torch.Tensor):
-        raise TypeError(f"the state {key!r} of {name} must be a tensor, got {type(value).__name__}")
+        raise TypeError(f"the {role} of {name} must be a tensor, got {type(value).__name__}")
     if entry.level in _SHAPED or entry.span == 2:
         shape = entry.shape(param.shape) if entry.span else shape
         if value.shape != shape or (not loading and value.device != param.device):
             found = f"{tuple(value.shape)} on {value.device}"
-            raise ValueError(f"the state {key!r} of {name} must have the shape {shape} on {param.device}, got {found}")
+            raise ValueError(f"the {role} of {name} must have the shape {shape} on {param.device}, got {found}")
     elif entry.level is Level.ELEMENT:
-        layout.check_pair(name, param, f"state {key!r}", value, devices=not loading)
+        layout.check_pair(name, param, role, value, devices=not loading)
     elif value.numel() != (count := entry.length(param.numel()) if entry.span else 1):
         wanted = "one number" if count == 1 else f"{count} numbers"
-        raise ValueError(f"the state {key!r} of {name} must be {wanted}, got shape {tuple(value.shape)}")
+        raise ValueError(f"the {role} of {name} must be {wanted}, got shape {tuple(value.shape)}")
 
 
 class FirstState:

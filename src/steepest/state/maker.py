@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from steepest.compiler.pipeline import Pipeline
-from steepest.distributed import sharded_state, shards
+from steepest.distributed import sharded_state
 from steepest.formats import average
+from steepest.internals import sharding
 from steepest.state import forms
 
 
@@ -50,7 +51,7 @@ class StateMaker:
 
     def complete(self, name: str, param: torch.Tensor, old: Mapping[str, Any] | None, pipeline: Pipeline) -> Completed:
         general, pipeline = pipeline.table, self._at(pipeline, param.shape)
-        table, part, whole = pipeline.table, shards.local(param), param.shape
+        table, part, whole = pipeline.table, sharding.local(param), param.shape
         forms.check_keys(name, old or (), general, table, whole)
         average.check_rows(name, old or {}, part)
         given, kept = {key: value for key, value in old.items() if key in table.entries} if old else {}, {}

@@ -1,13 +1,13 @@
 """Questions about where tensors lie in memory."""
 
-from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
+from steepest import internals
+
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_Key = TypeVar("_Key")
 
 
 def check_pair(name: str, param: torch.Tensor, role: str, other: torch.Tensor, devices: bool = True) -> None:
@@ -25,10 +25,21 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return bool(
         type(tensor) in PLAIN_TYPES
         and tensor.layout is torch.strided
-        and not (tensor.is_meta or tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        and not torch._is_functional_tensor(tensor)
+        and not (tensor.is_meta or tensor.is_conj() or tensor.is_neg() or internals.is_zero_tensor(tensor))
+        and not internals.is_wrapped(tensor)
+        and not internals.is_functional(tensor)
     )
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether it is real, and can be one of a list in a foreach operation."""
+    is_dense_type = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
+    return is_dense_type and not (tensor.is_complex() or internals.is_wrapped(tensor))
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor as pairs of reals."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def is_addressable(tensor: torch.Tensor) -> bool:
@@ -138,16 +149,11 @@ def overlaps(addresses: np.ndarray, extents: np.ndarray) -> list[tuple[int, int]
     return list(zip(rows[reach.searchsorted(reach[late])].tolist(), rows[late + 1].tolist(), strict=True))
 
 
-def sharing(tensors: Mapping[_Key, Sequence[torch.Tensor]]) -> set[_Key]:
-    """The keys of the tensors that may share memory with another one, on any device."""
-    keys, spans, storages = [], [], dict[int, int]()
-    for key, tensor in [(key, x) for key, own in tensors.items() for x in own if type(x) in PLAIN_TYPES]:
-        if is_addressable(tensor):
-            start = tensor.data_ptr()
-        else:  # each storage gets addresses of its own, above all real ones
-            place = storages.setdefault(tensor.untyped_storage()._cdata, len(storages))
-            start = (1 << 62) + (place << 40) + int(tensor.storage_offset()) * tensor.itemsize
-        keys.append(key)
-        spans.append((start, extent(tensor)))
-    addresses, extents = np.array(spans, np.int64).reshape(-1, 2, 1).swapaxes(0, 1)
-    return {keys[row] for pair in overlaps(addresses, extents) for row in pair}
+def span(tensor: torch.Tensor) -> tuple[int, int]:
+    """Its address and extent, for `overlaps`. Where there are no addresses, a storage gets some above the real ones."""
+    if is_addressable(tensor):
+        return tensor.data_ptr(), extent(tensor)
+    if not is_plain(tensor):
+        return 0, 0
+    start = (1 << 62) + (internals.storage_id(tensor) // 16 % 2**25 << 36)
+    return start + int(tensor.storage_offset()) * tensor.itemsize, extent(tensor)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from steepest.trace.graph import BLOCK, Node, Value, apply, sample
+from steepest.trace.graph import BLOCK, Node, Value, apply
 
 
 def word(value: int) -> int:
@@ -18,7 +18,7 @@ def word(value: int) -> int:
 
 def of_float(x: Value) -> Value:
     """The bits of `x` as a float32."""
-    return apply("to_bits", x) if isinstance(x, Node) else x.float().view(torch.int32)
+    return apply("to_bits", x) if isinstance(x, Node) else x.detach().float().view(torch.int32)
 
 
 def as_float(x: Value) -> Value:
@@ -41,17 +41,15 @@ def shift_right(x: Value, count: int) -> Value:
     return apply("shr", x, count) if isinstance(x, Node) else (x >> count) & ((1 << (32 - count)) - 1)
 
 
-def choose(condition: Value, a: Value, b: Value) -> Value:
+def choose(condition: Node, a: Value, b: Value) -> Node:
     """`ops.where` for integers."""
-    return apply("where", condition, a, b) if isinstance(condition, Node) else torch.where(condition, a, b)
+    return apply("where", condition, a, b)
 
 
-def samples(grad: Value, count: int) -> list[Value]:
-    """So many elements of the gradient, evenly spread."""
-    if isinstance(grad, Node):
-        return [sample(part, count) for part in range(count)]
+def samples(grad: torch.Tensor, count: int) -> torch.Tensor:
+    """The values of so many nodes `graph.sample`."""
     flat = grad.reshape(-1) if grad.numel() else grad.new_zeros(1)
-    return [flat[(2 * part + 1) * len(flat) // (2 * count)] for part in range(count)]
+    return torch.stack([flat[(2 * part + 1) * flat.shape[0] // (2 * count)] for part in range(count)])
 
 
 def block_max(x: Value) -> Value:

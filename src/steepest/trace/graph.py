@@ -19,7 +19,7 @@ Value: TypeAlias = Any
 
 BLOCK = 256
 NIBBLES: torch.dtype = torch.uint4  # type: ignore[attr-defined]
-"""The dtype of a column that has two elements in each byte of a flat uint8 tensor, the first in the low half."""
+"""The dtype of a buffer that has two elements in each byte of a flat uint8 tensor, the first in the low half."""
 _T = TypeVar("_T")
 
 
@@ -64,18 +64,6 @@ class Kind(enum.Enum):
     FLOAT = enum.auto()
     BOOL = enum.auto()
     BITS = enum.auto()  # a 32-bit integer that wraps around
-
-
-def widest_float(device: torch.device) -> torch.dtype:
-    """The dtype of counts and coefficients: float64, where the device has it."""
-    if device.type == "mps" or (device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64):
-        return torch.float32
-    return torch.float64
-
-
-def takes_at_once(device: torch.device) -> bool:
-    """Whether a copy to it need not be waited for. MPS would read the source later, when that may have been freed."""
-    return device.type not in ("cpu", "mps")
 
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -231,11 +219,11 @@ class Trace:
     Args:
         shape: Of the whole parameter.
         dtype: Of the arithmetic.
-        trial: Gives what each of the rule's calls of an `ops.whole` function returns, for this shape.
+        trial: From a call of an `ops.whole` function to what that returns for this shape.
     """
 
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, trial: Callable[[], Sequence[Any]]) -> None:
-        self._shape, self.dtype, self.trial = shape, dtype, functools.cache(trial)
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, trial: Callable[[Node], Any]) -> None:
+        self._shape, self.dtype, self.trial = shape, dtype, trial
         self.answers: list[Hashable] = []  # the graph is the same for every shape that gives the same ones
         self.nodes: dict[Hashable, Node] = {}
         self.reductions: list[Node] = []
@@ -265,7 +253,7 @@ def within(trace: Trace | None, work: Callable[[], _T]) -> _T:
 
 
 def is_tracing() -> bool:
-    return not torch.compiler.is_compiling() and _active.get() is not None
+    return not torch.compiler.is_dynamo_compiling() and _active.get() is not None
 
 
 def active() -> Trace:
@@ -324,7 +312,7 @@ def apply(op: str, *values: Value) -> Node:
 
 
 class Buffer(NamedTuple):
-    """One tensor in each row of a launch: the parameter, its gradient or an entry of its state."""
+    """A tensor that a pass reads or writes for each parameter: itself, its gradient, its state or scratch memory."""
 
     name: str
     dtype: torch.dtype
@@ -347,27 +335,27 @@ def size_along(axes: int, shape: Sequence[int]) -> int:
 
 
 def sample(part: int, parts: int) -> Node:
-    """The middle element of one of so many equal parts of the first column, or 0 if that is empty."""
+    """The middle element of one of so many equal parts of the gradient, or 0 if that is empty."""
     return Node("sample", (), Kind.FLOAT, Level.TENSOR, (2 * part + 1, 2 * parts))
 
 
 def seed() -> Node:
-    """A number of the row's own, for its rounding noise."""
+    """A number of the parameter's own, for its rounding noise."""
     return Node("seed", (), Kind.BITS, Level.TENSOR)
 
 
 def hyperparameter(index: int) -> Node:
-    """A hyperparameter, by its index among those of the row's group."""
+    """A hyperparameter, by its index among those of its group."""
     return Node("hyperparameter", (), Kind.FLOAT, Level.TENSOR, index)
 
 
 def shared(index: int) -> Node:
-    """A number that is the same for every row, and that the host may never see."""
+    """A number that is the same for every parameter, and that the host may never see."""
     return node("shared", (), Kind.FLOAT, Level.TENSOR, index)
 
 
 def own_norm() -> Node:
-    """The L2 norm of the row's whole gradient."""
+    """The L2 norm of the parameter's whole gradient."""
     return node("norm", (), Kind.FLOAT, Level.TENSOR)
 
 

@@ -1,14 +1,15 @@
 """What a back end is given to run: one pass over a tensor."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from steepest.trace.graph import Buffer, Level, Node, ordered
 
+T = TypeVar("T")
 IDENTITY = {"sum": 0.0, "squares": 0.0, "max": float("-inf")}
 """The kinds of reduction, each with its result for no elements."""
 
@@ -19,16 +20,33 @@ class Reduction(NamedTuple):
     operand: Node
 
 
+class Stage(NamedTuple):
+    """When something is computed. Parameters and ranks can exchange sums between the stages that they share."""
+
+    totals: int  # how many global sums, for `ops.total`, lie before it
+    depth: int  # how many reductions or whole functions lie before it since the last of those
+
+    def next(self) -> "Stage":
+        return Stage(self.totals, self.depth + 1)
+
+    def before_total(self) -> "Stage":
+        """The last before the next total is known."""
+        return Stage(self.totals, 1 << 30)
+
+
+LAST = Stage(1 << 30, 0)
+
+
 @dataclass(frozen=True, eq=False)
 class Pass:
-    """A pass, split into a prologue that runs once a tensor and a body that runs on each element.
+    """A prologue that runs once a tensor, and a body that runs on each value of its `domain`.
+
+    To a pass over rows, say, the rows are the elements, and each matrix is a column of them. The body sees a buffer
+    of the level ROW or COLUMN as if each value stood at every element of its row or column.
 
     The prologue writes only coefficients. Its scalar results are stored with the tensor's first chunk,
     so a step that is interrupted between the two has changed nothing.
-
-    The body sees a column of the level ROW or COLUMN as if each value stood at every element of its row or column.
-    With `dims`, it takes the elements in row-major order, and finds those of its `strided` columns by their strides.
-    A row that has no gradient is left out, and the results of its reductions are `IDENTITY`.
+    A parameter that has no gradient is left out, and the results of its reductions are `IDENTITY`.
     """
 
     buffers: tuple[Buffer, ...]  # the first is the gradient
@@ -38,7 +56,10 @@ class Pass:
     reductions: tuple[Reduction, ...] = ()
     copies: Mapping[Buffer, Buffer] = field(default_factory=dict)  # to each from which, together with the stores
     unless: Mapping[Buffer, Node] = field(default_factory=dict)  # coefficients that, when true, leave one store out
-    dims: int = 0  # how many lengths and strides a row has for the gradient and the parameter. 0: they lie as the rest
+    stage: Stage = LAST
+    domain: Level = Level.ELEMENT
+    dims: int = 0  # how many lengths and strides lead to the elements of the `strided` buffers
+    derived: dict[Hashable, Any] = field(default_factory=dict, init=False)  # for `kept_with_pass`
 
     @functools.cached_property
     def body(self) -> list[Node]:
@@ -48,7 +69,7 @@ class Pass:
 
     @functools.cached_property
     def streams(self) -> list[Buffer]:
-        """The columns that the body reads or writes."""
+        """The buffers that the body reads or writes."""
         used = {node.detail for node in self.body if node.op == "load"} | self.stores.keys()
         return [buffer for buffer in self.buffers if buffer in used and buffer.level > Level.TENSOR]
 
@@ -106,7 +127,7 @@ class Pass:
 
     @functools.cached_property
     def coefficients(self) -> dict[Node, int]:
-        """What the prologue hands on, each with its index in the row's coefficients."""
+        """What the prologue hands on, each with its index among a tensor's coefficients."""
         nodes = [node for node in self.body if node.level is Level.TENSOR and node.op != "constant"]
         nodes += self.scalar_stores.values()
         if self.skip is not None:
@@ -118,6 +139,19 @@ class Pass:
         return ordered(self.coefficients)
 
 
+def kept_with_pass(function: Callable[..., T]) -> Callable[..., T]:
+    """Caches a function of a pass, and of further arguments, for just as long as the pass lives."""
+
+    @functools.wraps(function)
+    def cached(pass_: Pass, *args: Hashable) -> T:
+        if (key := (function, *args)) not in pass_.derived:
+            pass_.derived[key] = function(pass_, *args)
+        found: T = pass_.derived[key]
+        return found
+
+    return cached
+
+
 def up_to_coefficients(roots: list[Node]) -> list[Node]:
     """What `roots` depend on, without what the prologue computes on the way."""
     return ordered(roots, enter=lambda node: node.level > Level.TENSOR)
@@ -125,5 +159,5 @@ def up_to_coefficients(roots: list[Node]) -> list[Node]:
 
 @functools.cache
 def reader(dtype: torch.dtype) -> Pass:
-    """A program that only names a gradient, for its norm."""
+    """A pass that only names a gradient, for its norm."""
     return Pass((Buffer("", dtype, Level.ELEMENT),), {}, None, torch.float32)

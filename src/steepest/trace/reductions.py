@@ -1,28 +1,13 @@
 """Reductions of traced values and of tensors, from which `ops` makes its own."""
 
 import math
-import threading
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import torch
 
+from steepest.tensors.devices import widest_float
 from steepest.trace import graph
 from steepest.trace.graph import AXES, Kind, Level, Node, TraceError, Value
-
-_T = TypeVar("_T")
-
-
-class _Attempts(threading.local):
-    def __init__(self) -> None:
-        self.current: tuple[list[Value], list[Value]] | None = None  # the totals so far, and one parameter's shares
-
-
-class _UnknownTotal(Exception):
-    """Ends one parameter's attempt, since the others have yet to give their shares."""
-
-
-_attempts = _Attempts()
 
 
 def has_one(x: Value, dim: int | None) -> bool:
@@ -34,7 +19,7 @@ def has_one(x: Value, dim: int | None) -> bool:
         return not shape or (dim is not None and (len(shape) < -dim or shape[dim] == 1))
     if dim is None or x.level is Level.TENSOR:
         return x.level is Level.TENSOR
-    return graph.active().ask(lambda shape: length(shape, dim) == 1) or not x.level & AXES[dim]
+    return graph.active().ask(lambda shape: bool(length(shape, dim) == 1)) or not x.level & AXES[dim]
 
 
 def length(shape: Sequence[int], dim: int) -> int:
@@ -52,7 +37,7 @@ def as_number(x: Value) -> Value:
     if isinstance(x, Node):
         return graph.lift(x, Kind.FLOAT)
     if isinstance(x, torch.Tensor) and not x.is_floating_point():
-        return x.to(graph.widest_float(x.device))
+        return x.to(widest_float(x.device))
     return x
 
 
@@ -63,7 +48,7 @@ def reduced(kind: str, x: Value, dim: int | None) -> Value:
         result = graph.node("reduce", (x,), Kind.FLOAT, x.level.without(dim), (kind, dim))
         graph.active().reductions.append(result)
         return result
-    wide, along = graph.widest_float(x.device), {} if dim is None else {"dim": dim, "keepdim": True}
+    wide, along = widest_float(x.device), {} if dim is None else {"dim": dim, "keepdim": True}
     x = x if x.is_floating_point() or kind == "sum" else as_number(x)
     if kind == "sum":
         return x.sum(**along, dtype=wide)
@@ -79,34 +64,7 @@ def total(x: Value) -> Value:
         totals = graph.active().totals
         totals.append(Node("total", (graph.lift(x, Kind.FLOAT),), Kind.FLOAT, Level.TENSOR, len(totals)))
         return totals[-1]
-    share = reduced("sum", x, None) if isinstance(x, torch.Tensor) else x
-    if (attempt := _attempts.current) is None:
-        return share
-    known, shares = attempt
-    shares.append(share)
-    if len(shares) > len(known):
-        raise _UnknownTotal
-    return known[len(shares) - 1]
-
-
-def together(steps: Sequence[Callable[[], _T]]) -> list[_T]:
-    """The results of pure `steps`, in which a total is over all of them. Each starts again after every total."""
-    known: list[Value] = []
-    try:
-        while True:
-            results, missing = [], []
-            for step in steps:
-                shares: list[Value] = []
-                _attempts.current = known, shares
-                try:
-                    results.append(step())
-                except _UnknownTotal:
-                    missing.append(shares[-1])
-            if not missing:
-                return results
-            known.append(sum(missing[1:], missing[0]))
-    finally:
-        _attempts.current = None
+    return reduced("sum", x, None) if isinstance(x, torch.Tensor) else x
 
 
 def size(x: Value, dim: int | None) -> Value:
@@ -114,6 +72,6 @@ def size(x: Value, dim: int | None) -> Value:
         return 1
     if not isinstance(x, Node):
         count = x.numel() if dim is None else x.shape[dim]
-        return x.new_zeros((), dtype=graph.widest_float(x.device)) if count == 0 else count  # Python's 1 / 0 raises
+        return x.new_zeros((), dtype=widest_float(x.device)) if count == 0 else count  # Python's 1 / 0 raises
     axes = as_number(x).level if dim is None else AXES[dim]
     return graph.node("size", (), Kind.FLOAT, Level.TENSOR, int(axes))

@@ -1,7 +1,7 @@
 """The IR that leads between a chunk's elements and the values of their rows, their columns or the whole tensor.
 
-The vector loop knows nothing of shapes. It runs on a piece of a chunk at a time, for which `spread` fills buffers in
-the cache, and from whose buffers `Sums.add` takes the operands.
+The vector loop knows nothing of shapes. It runs on a piece of a chunk at a time, for which `spread` fills staging
+memory in the cache. `Sums.add` takes its operands from such memory too.
 """
 
 from collections.abc import Callable, Iterator
@@ -88,7 +88,7 @@ def spread(record: Record, buffer: Buffer, staging: Val, first: Val, count: Val)
 
 
 class Sums:
-    """One reduction of one row, in float64.
+    """One reduction of one parameter, in float64.
 
     A result is begun by the chunk that has its first element. Each later chunk sums its share in a carry of its own,
     and `fold` adds those in order. So nothing depends on which thread took which chunk.

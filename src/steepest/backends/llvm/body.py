@@ -1,4 +1,4 @@
-"""The vector loop of a program."""
+"""The vector loop of a pass."""
 
 import contextlib
 from collections.abc import Sequence
@@ -30,10 +30,10 @@ def prefetch(f: Function, pointer: Val, index: Val, dtype: torch.dtype, lanes: i
 class Body:
     """Emits `body(coefficients, first element, count, real, *pointers)`, for a count of whole vectors or whole blocks.
 
-    The pointers are to the columns, and then to the reductions to one number, which take only `real` elements.
+    The pointers are to the buffers, and then to the reductions to one number, which take only `real` elements.
 
-    Where the program has blocks, each takes several passes: one more after each maximum that must be known
-    before going on. Values that a later pass needs wait on the stack. The `cached` columns need no prefetch.
+    Where the pass has blocks, each takes several sweeps: one more after each maximum that must be known
+    before going on. Values that a later sweep needs wait on the stack. The `cached` buffers need no prefetch.
     """
 
     def __init__(
@@ -47,10 +47,10 @@ class Body:
         self.scalars: dict[Node, Val] = {}  # of coefficients and blocks
         self.vectors: dict[Node, Val] = {}  # the same in every lane
         self.waiting: dict[Node, Val] = {}
-        self.passes: dict[Node, int] = {}  # how many must end before a node is known
+        self.sweeps: dict[Node, int] = {}  # how many must end before a node is known
         for node in pass_.body:
-            earlier = [self.passes[arg] for arg in node.args] if node.level > Level.TENSOR else []
-            self.passes[node] = max(earlier, default=0) + (node.op == "block_max")
+            earlier = [self.sweeps[arg] for arg in node.args] if node.level > Level.TENSOR else []
+            self.sweeps[node] = max(earlier, default=0) + (node.op == "block_max")
 
     def emit(self) -> None:
         f = self.f
@@ -62,9 +62,9 @@ class Body:
                 self._know(node, arithmetic.operate(f, node, [], Type(self.floats.scalar)))
         if self.pass_.has_blocks:
             with f.loop(0, self.count, BLOCK) as start:
-                for number in range(max(self.passes.values()) + 1):
+                for number in range(max(self.sweeps.values()) + 1):
                     self._block(number, f.binary("udiv", start, BLOCK))
-                    self._pass(number, start)
+                    self._sweep(number, start)
         else:
             with f.loop(0, self.count, self.floats.lanes) as index:
                 self._vector(0, index, index)
@@ -90,16 +90,16 @@ class Body:
 
     def _stores(self, number: int, level: Level) -> dict[Buffer, Node]:
         stores = self.pass_.stores.items()
-        return {buffer: node for buffer, node in stores if buffer.level is level and self.passes[node] == number}
+        return {buffer: node for buffer, node in stores if buffer.level is level and self.sweeps[node] == number}
 
     def _maxima(self, number: int) -> list[Node]:
-        return [node for node, passes in self.passes.items() if node.op == "block_max" and passes == number + 1]
+        return [node for node, sweeps in self.sweeps.items() if node.op == "block_max" and sweeps == number + 1]
 
     def _block(self, number: int, block: Val) -> None:
-        """What is one number for the block, and known before pass `number`."""
+        """What is one number for the block, and known before sweep `number`."""
         f, floats = self.f, Type(self.floats.scalar)
-        for node, passes in self.passes.items():
-            if node.level is Level.BLOCK and passes == number and node not in self.scalars:
+        for node, sweeps in self.sweeps.items():
+            if node.level is Level.BLOCK and sweeps == number and node not in self.scalars:
                 if node.op == "load":
                     self._know(node, arithmetic.load(f, node.detail.dtype, self.pointers[node.detail], block, floats))
                 else:
@@ -107,7 +107,7 @@ class Body:
         for buffer, node in self._stores(number, Level.BLOCK).items():
             arithmetic.store(f, buffer.dtype, self.pointers[buffer], block, self.scalars[node])
 
-    def _pass(self, number: int, start: Val) -> None:
+    def _sweep(self, number: int, start: Val) -> None:
         # Floats that are not negative are ordered like their bits, among which NaN is the largest.
         f, words = self.f, self.floats.of("i32")
         maxima = {node: f.local(words) for node in self._maxima(number)}
@@ -123,15 +123,15 @@ class Body:
             self._know(node, arithmetic.resize(f, f.cast("bitcast", word, "float"), self.floats.scalar))
 
     def _nodes(self, number: int, known: set[Node]) -> list[Node]:
-        """What pass `number` computes or reads. The first loads everything, before anything is overwritten."""
-        roots = [node for node in self.passes if node.op == "load" and number == 0]
+        """What sweep `number` computes or reads. The first loads everything, before anything is overwritten."""
+        roots = [node for node in self.sweeps if node.op == "load" and number == 0]
         roots += [*self._stores(number, Level.ELEMENT).values(), *(node.args[0] for node in self._maxima(number))]
         roots += [each.operand for each in self.reductions]
         nodes = ordered(roots, enter=lambda node: node.level is Level.ELEMENT and node not in known)
         return [node for node in nodes if node.level is Level.ELEMENT]
 
     def _vector(self, number: int, index: Val, offset: Val) -> dict[Node, Val]:
-        """One vector's share of pass `number`. It is at `index` in the tensors, and at `offset` in its block."""
+        """One vector's share of sweep `number`. It is at `index` in the tensors, and at `offset` in its block."""
         f, values = self.f, dict(self.vectors)
         nodes = self._nodes(number, set(self.waiting))
         for node in nodes:
@@ -151,10 +151,10 @@ class Body:
             unless = self.pass_.unless.get(buffer)
             with contextlib.nullcontext() if unless is None else f.when(f.binary("xor", self.scalars[unless], 1)):
                 arithmetic.store(f, buffer.dtype, self.pointers[buffer], index, values[node])
-        if self.reductions:  # such a program encodes nothing, so it has one pass
+        if self.reductions:  # such a pass encodes nothing, so it has one sweep
             self._reduce(values, index)
         known = {node for node in nodes if node.kind is not Kind.BOOL}  # a condition is cheaper to find again
-        for later in range(number + 1, max(self.passes.values(), default=0) + 1):
+        for later in range(number + 1, max(self.sweeps.values(), default=0) + 1):
             for node in self._nodes(later, known | set(self.waiting)):
                 if node in known and node not in self.waiting:
                     self.waiting[node] = f.local(Type(values[node].type.scalar, BLOCK))

@@ -1,4 +1,4 @@
-"""The IR of a program's kernels. Chunks do not depend on the number of threads, so neither do results."""
+"""The IR of a pass's kernels. Chunks do not depend on the number of threads, so neither do results."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _FLUSH_SUBNORMALS = 0x8040  # MXCSR's FTZ and DAZ bits
 
 
 def step(pass_: Pass, target: Target) -> str:
-    """`prologue` is for rows, `chunks` then runs the body, and `fold`, for rows again, completes the reductions."""
+    """`prologue` is for records, `chunks` runs the body, and `fold`, for records again, completes the reductions."""
     module, floats = job.module_for(target), vectors(pass_, target)
     along_axes = pass_.reductions_to(Level.ROW, Level.COLUMN)
     operands = {Buffer(each.result.name, pass_.dtype, Level.ELEMENT): each.operand for each in along_axes}
@@ -76,7 +76,7 @@ def flushing_subnormals(f: Function, target: Target) -> Iterator[None]:
 
 
 def prologue(record: Record, sampled: int = 0) -> None:
-    """`sampled` is the column that samples are taken of."""
+    """`sampled` is the buffer that samples are taken of."""
     f, pass_ = record.f, record.pass_
     hyperparameters = f.at(job.field(f, PTR, JobField.HYPERPARAMETERS), "double", record.field(table.HYPERPARAMETERS))
     values: dict[Node, Val] = {}
@@ -130,7 +130,7 @@ def store_scalars(record: Record) -> None:
 
 
 def _copy(chunk: Chunk, target: Buffer, source: Buffer) -> None:
-    """Each of a row's chunks takes an equal share."""
+    """Each of a record's chunks takes an equal share."""
     record, f = chunk.record, chunk.record.f
     chunks = f.divided_up(record.field(table.SIZE), record.chunk_length())
     chunks = f.select(f.binary("icmp eq", chunks, 0), constant(I64, 1), chunks)

@@ -1,6 +1,6 @@
 """What every kernel is given, and the IR that reads it.
 
-A kernel is a function of a job, which is an array of 64-bit words, and of a range of that job's rows or chunks.
+A kernel is a function of a job, which is an array of 64-bit words, and of a range of that job's records or chunks.
 """
 
 import enum
@@ -16,14 +16,14 @@ from steepest.trace.passes import Pass
 
 CHUNK = 1 << 16
 CHUNK_LENGTH, CARRY = -2, -1
-"""The last words of a row whose program reduces: its own length of a chunk, and the address of its chunks' sums."""
+"""The last fields of a record whose pass reduces: its own length of a chunk, and the address of its chunks' sums."""
 
 
 class JobField(enum.IntEnum):
     RECORD_LENGTH = 0
     RECORDS = enum.auto()
-    CHUNK_RECORDS = enum.auto()  # each chunk's row
-    GRADS = enum.auto()  # each row's gradient, or null to leave the row out
+    CHUNK_RECORDS = enum.auto()  # each chunk's record
+    GRADS = enum.auto()  # each record's gradient, or null to leave the record out
     HYPERPARAMETERS = enum.auto()
     SHARED = enum.auto()
     NORMS = enum.auto()
@@ -41,14 +41,14 @@ def module_for(target: Target) -> Module:
 
 
 class Record(NamedTuple):
-    """Emits reads of one row of the table."""
+    """Emits reads of one record of the table."""
 
     f: Function
     pass_: Pass
     number: Val
 
     def field(self, index: int, type_: Type = I64) -> Val:
-        """A negative one counts from the row's end."""
+        """A negative one counts from the record's end."""
         start = self.f.binary(
             "mul", self.f.binary("add", self.number, index < 0), field(self.f, I64, JobField.RECORD_LENGTH)
         )
@@ -73,9 +73,9 @@ class Record(NamedTuple):
 class Chunk(NamedTuple):
     record: Record
     number: Val  # among all
-    position: Val  # in its row
+    position: Val  # in its record
     start: Val  # its first element
-    length: Val  # 0 for a row without a gradient
+    length: Val  # 0 for a record without a gradient
 
 
 @contextmanager

@@ -1,9 +1,10 @@
-"""Compiles programs for this CPU and runs them over a table."""
+"""Compiles passes for this CPU and runs them over a table."""
 
 import array
 import functools
 import itertools
 import operator
+import weakref
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -16,21 +17,24 @@ from steepest.backends.llvm.phases import Phase, Phases
 from steepest.backends.llvm.target import MachineCode, host
 from steepest.backends.table import address_of
 from steepest.trace.graph import Buffer, Level
-from steepest.trace.passes import Pass
+from steepest.trace.passes import Pass, kept_with_pass
 
 WORTH_SHARING = 1 << 15  # elements; waking the team takes as long as stepping fewer
 _IN_ORDER = operator.itemgetter(*JobField)
 _RECORDS_AT_A_TIME = 64
 _LINES_IN_CHUNK = 32  # at least, so that a chunk's sums of columns are small beside it
+_compiled = weakref.WeakValueDictionary[str, MachineCode]()
 
 
 class Kernels:
+    """Equal passes have equal IR, and share their machine code for as long as one of them lives."""
+
     def __init__(self, ir: str, *names: str) -> None:
-        self._code = MachineCode(ir)
+        self._code = _compiled.get(ir) or _compiled.setdefault(ir, MachineCode(ir))
         self.addresses = [self._code.address(name) for name in names]
 
 
-@functools.cache
+@kept_with_pass
 def _step_kernels(pass_: Pass) -> Kernels:
     return Kernels(emit.step(pass_, host()), "prologue", "chunks", "fold")
 
@@ -41,7 +45,7 @@ def _norm_kernels(dtype: torch.dtype) -> Kernels:
 
 
 def _with_carries(launch: table.Launch, runs: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of a program that reduces, with their last two words; and the memory of their carries."""
+    """The records of a pass that reduces, with their last two fields; and the memory of their carries."""
     pass_, records = launch
     words, levels = table.fields_of(pass_).axes, [each.result.level for each in pass_.reductions]
     strides = np.array(
@@ -62,9 +66,8 @@ class _BoundPass:
         self.pass_, records = launch
         if self.pass_.reductions:
             records, self._carries = _with_carries(launch, runs)
-        self.records, self.chunk_records = table.chunked(
-            records, records[:, job.CHUNK_LENGTH] if self.pass_.reductions else CHUNK
-        )
+        length = records[:, job.CHUNK_LENGTH] if self.pass_.reductions else CHUNK
+        self.records, self.chunk_records = table.chunked(records, length)
         self._coefficients = np.empty((len(records), len(self.pass_.coefficients)))
         self.sizes: list[int] = records[:, table.SIZE].tolist()
         words = given | {
@@ -82,15 +85,14 @@ class _BoundPass:
 
     def over_chunks(self, kernel: int, start: int, stop: int, backwards: bool) -> Phase:
         first = int(self.records[start, table.FIRST_CHUNK])
-        chunks = (
-            int(self.records[stop, table.FIRST_CHUNK]) if stop < len(self.records) else len(self.chunk_records)
-        ) - first
+        end = int(self.records[stop, table.FIRST_CHUNK]) if stop < len(self.records) else len(self.chunk_records)
+        chunks = end - first
         # Threads that took tiny tensors one by one would spend their time fighting over the counter.
         claim = min(_RECORDS_AT_A_TIME, chunks * (WORTH_SHARING // 2) // max(1, sum(self.sizes[start:stop])))
         return Phase(kernel, self.address, first, chunks, max(1, claim), backwards)
 
     def phases(self, start: int, stop: int, backwards: bool) -> list[Phase]:
-        """For the rows from `start` to `stop`."""
+        """For the records from `start` to `stop`."""
         prologue, chunks, fold = _step_kernels(self.pass_).addresses
         over_records = self.address, start, stop - start, _RECORDS_AT_A_TIME
         return [
@@ -108,26 +110,22 @@ class Launcher(table.Launcher):
         head, self._runs = address_of(self.head), [batch.runs for batch in batches]
         self._jobs = []
         for index, (batch, grads) in enumerate(zip(batches, self.starts, strict=False)):
-            given = {
-                JobField.HYPERPARAMETERS: head,
-                JobField.GRADS: head + 8 * grads,
-                JobField.SHARED: shared.data_ptr(),
-            }
-            given[JobField.NORMS] = self._norms_of(index)
+            given = {JobField.HYPERPARAMETERS: head, JobField.GRADS: head + 8 * grads}
+            given |= {JobField.SHARED: shared.data_ptr(), JobField.NORMS: self._norms_of(index)}
             self._jobs.append([_BoundPass(launch, batch.runs, given) for launch in batch.launches])
         self._steps: dict[tuple[int, int, int], Phases] = {}
 
-    def measure(self) -> None:
-        self._norm.run()
+    def measure(self, ticket: object) -> None:
+        self._norm.run(ticket)
 
     def measured(self) -> tuple[torch.Tensor, np.ndarray]:
-        return torch.from_numpy(self._partials.copy()), self._chunks_in_records
+        return torch.from_numpy(self._partials), self._chunks_in_records
 
     @functools.cached_property
     def _chunks_in_records(self) -> np.ndarray:
         return np.concatenate([np.bincount(jobs[-1].chunk_records) for jobs in self._jobs])
 
-    def run(self, batch: int, start: int, stop: int, ticket: object = None) -> None:
+    def run(self, batch: int, start: int, stop: int, ticket: object) -> None:
         if (phases := self._steps.get((batch, start, stop))) is None:
             phases = self._steps[batch, start, stop] = self._step(batch, start, stop)
         phases.run(ticket)

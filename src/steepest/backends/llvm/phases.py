@@ -1,6 +1,6 @@
 """Runs a list of kernels on a team of threads in one native call, which Ctrl-C cannot split.
 
-A phase is a kernel over a range of rows or chunks. Each thread has a share of it, which is the same in the next pass,
+A phase is a kernel over a range of records or chunks. Each thread has a share, which is the same in the next pass,
 so that it finds its own part in its cache. It then helps with the other shares, and waits until all is done. It waits
 only for work that another thread has taken, so any number of threads will do.
 """
@@ -10,6 +10,7 @@ import ctypes
 import functools
 import itertools
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -20,9 +21,7 @@ from steepest.backends.llvm.ir import I32, I64, PTR, VOID, Function, Module, Val
 from steepest.backends.llvm.target import MachineCode
 
 _PHASE_COUNT, _COUNTERS, _YIELD, _SHARES, _PHASES = range(5)  # the words that a thread is given
-_LINE = (
-    8  # words. Each counter has a cache line: the threads' count, then for each phase what is done and what is taken
-)
+_LINE = 8  # words. Each counter has a line: the threads' count, then for each phase what is done and what is taken
 _SPINS = 20_000  # reads of a counter before a waiting thread offers its core: some tens of microseconds
 
 
@@ -103,10 +102,11 @@ class Phases:
         self._words = array.array("q", itertools.chain(head, *phases))
         self._address = self._words.buffer_info()[0]
         self._start = functools.partial(team.run, _worker()) if is_worth_sharing else _worker()
-        self._ticket: object = None
+        self._ticket: Callable[[], object] = object  # a weak reference to the last
 
-    def run(self, ticket: object = None) -> None:
-        if ticket is None or ticket is not self._ticket:
+    def run(self, ticket: object) -> None:
+        """With the last call's `ticket`, it does only what that has left."""
+        if ticket is not self._ticket():
             self._counters[:] = self._zeros
-            self._ticket = ticket
+            self._ticket = weakref.ref(ticket)
         self._start(self._address)

@@ -17,14 +17,14 @@ from steepest.backends.llvm.sparse import SparseField
 from steepest.backends.llvm.target import host
 from steepest.backends.table import address_of
 from steepest.trace.graph import Buffer
-from steepest.trace.passes import Pass
+from steepest.trace.passes import Pass, kept_with_pass
 
 _CHUNK = 1 << 13  # elements
 _NARROWEST = 64  # a narrower row costs about as much as one of this width
 _JOB_WORDS, _pack_lookups = len(JobField), struct.Struct(f"{len(SparseField)}q").pack_into
 
 
-@functools.cache
+@kept_with_pass
 def _step_kernels(pass_: Pass) -> Kernels:
     return Kernels(sparse.step(pass_, host()), "prologue", "chunks")
 
@@ -40,10 +40,8 @@ class Launcher(sparse_rows.Launcher):
         self._pass, self._records = batches[0].launches[0]
         self._coefficients = np.empty(len(self._pass.coefficients))
         self._words = words = array.array("q", bytes(8 * (len(JobField) + len(SparseField))))
-        words[JobField.RECORDS], words[JobField.COEFFICIENTS] = (
-            address_of(self._records),
-            address_of(self._coefficients),
-        )
+        words[JobField.RECORDS] = address_of(self._records)
+        words[JobField.COEFFICIENTS] = address_of(self._coefficients)
         words[JobField.HYPERPARAMETERS], words[JobField.GRADS] = address_of(self.head), address_of(self.grads)
         words[JobField.SHARED], words[JobField.NORMS] = shared.data_ptr(), self._norms_of(0)
         self._job, self._chunks = words.buffer_info()[0], 0
@@ -54,20 +52,20 @@ class Launcher(sparse_rows.Launcher):
         _pack_lookups(self._words, 8 * _JOB_WORDS, *words, in_chunk)
         self._chunks = -(-words[-2] // in_chunk)
 
-    def measure(self) -> None:
+    def measure(self, ticket: object) -> None:
         squares, root = _norm_kernels(self._pass.buffers[sparse_rows.TABLE].dtype).addresses
         partials = self._partials = np.empty(1 + self._chunks)
         partials[-1], self._words[JobField.PARTIALS] = 0, address_of(partials)  # so the root is taken even of no chunk
-        self._phases(self._over_chunks(squares), Phase(root, self._job, 0, len(partials), len(partials))).run()
+        self._phases(self._over_chunks(squares), Phase(root, self._job, 0, len(partials), len(partials))).run(ticket)
 
     def measured(self) -> tuple[torch.Tensor, np.ndarray]:
         return torch.from_numpy(self._partials), np.array([len(self._partials)])
 
-    def run(self, batch: int, start: int, stop: int, ticket: object = None) -> None:
+    def run(self, batch: int, start: int, stop: int, ticket: object) -> None:
         if self._step is None or self._step[0] != self._chunks:  # most loops look up as many on every step
             prologue, chunks = _step_kernels(self._pass).addresses
             self._step = self._chunks, self._phases(Phase(prologue, self._job, 0, 1, 1), self._over_chunks(chunks))
-        self._step[1].run()
+        self._step[1].run(ticket)
 
     def _over_chunks(self, kernel: int) -> Phase:
         return Phase(kernel, self._job, 0, self._chunks, 1)
@@ -76,4 +74,4 @@ class Launcher(sparse_rows.Launcher):
         return Phases(phases, self._chunks * _CHUNK > WORTH_SHARING)
 
     def readdress(self, batch: int, launch: int, addresses: Mapping[Buffer, Sequence[int]]) -> None:
-        raise NotImplementedError("an elementwise program has no whole function")
+        raise NotImplementedError("an elementwise pass has no whole function")

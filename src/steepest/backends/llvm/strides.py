@@ -10,7 +10,7 @@ _TILE = 8
 
 
 def offset(record: Record, index: Val) -> Val:
-    """In a strided column, of the element at that place in row-major order."""
+    """In a strided buffer, of the element at that place in row-major order."""
     f, total = record.f, constant(I64, 0)
     for length, stride in table.fields_of(record.pass_).dims:
         total = f.binary(
@@ -21,7 +21,7 @@ def offset(record: Record, index: Val) -> Val:
 
 
 class Copy:
-    """Fills `staging` with elements of a strided column, or writes them `back`.
+    """Fills `staging` with elements of a strided buffer, or writes them `back`.
 
     It takes the last two dimensions as a matrix whose columns lie in a run each, as in a transposed weight and in a
     filter in `channels_last`. Any other layout is copied by single elements.

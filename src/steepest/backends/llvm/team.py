@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from steepest import internals
 from steepest.backends.llvm.ir import PTR, VOID, Module
 from steepest.interrupts import on_interrupt
 
@@ -30,7 +31,7 @@ def _openmp() -> Team | None:
         return None
     # Windows looks for a symbol in one library alone, and not in those that it depends on.
     bundled = [path for path in (Path(torch.__file__).parent / "lib").glob("lib*omp*.dll") if "stubs" not in path.name]
-    for library in map(ctypes.CDLL, map(str, [torch._C.__file__, *bundled])):
+    for library in map(ctypes.CDLL, map(str, [internals.LIBRARY, *bundled])):
         if hasattr(library, "GOMP_parallel"):
             return _gnu(library)
         if hasattr(library, "__kmpc_fork_call"):

@@ -1,75 +1,41 @@
-"""Runs an elementwise program over many rows as tensor operations, as many for a thousand rows as for two.
+"""Runs a pass over a batch of parameters as tensor operations, as many for a thousand as for two.
 
-What follows from Python numbers alone is computed on the host, the rest of the prologue on vectors with a value for
-each row, and the body on `pieces`.
+What follows from Python's numbers alone is computed on the host, the rest of the prologue on vectors with a value for
+each parameter, and the body on `pieces`.
 """
 
 import functools
 import itertools
+import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from steepest.backends.torch import norms as torch_backend
+from steepest import internals
+from steepest.backends.table import REDUCED_DIMS
 from steepest.backends.torch import operations, schedule
-from steepest.backends.torch.pieces import Copies, Piece, Row
-from steepest.interrupts import on_interrupt
-from steepest.tensors.devices import without_autocast
-from steepest.trace import bits, graph
+from steepest.backends.torch.pieces import Copies, Piece, Tensors
+from steepest.tensors.devices import moved, widest_float
+from steepest.trace import reductions
 from steepest.trace.graph import NIBBLES, Buffer, Kind, Level, Node, Value
-from steepest.trace.passes import Pass
-
-_ON_HOST: dict[str, Callable[..., Value]] = {
-    **{name: getattr(np, name) for name in ("sqrt", "exp", "log", "tanh")},
-    "atan2": np.arctan2,
-    "pow": np.power,
-}
-_ON_TENSORS = {name: getattr(torch, name) for name in _ON_HOST}
-_TAKE_NUMBERS = {"add", "sub", "mul", "and", "or", "xor", "shl", "shr", *graph.COMPARISONS}
+from steepest.trace.passes import LAST, Pass
 
 
 class Given(NamedTuple):
-    """What a kernel would find beside its tensors."""
+    """What a kernel would find in its table. A batch of one has no dimension along which its parameters lie."""
 
+    params: Sequence[Tensors]
+    values: dict[str, torch.Tensor]  # what passes and whole functions leave for each other, for the whole batch
     hyperparameters: Sequence[Value]
     shared: Sequence[Value]
-    seeds: torch.Tensor
-    norms: Sequence[torch.Tensor]  # of each row, if the program asks for them
-
-
-def _operate(node: Node, args: list[Value], dtype: torch.dtype, device: torch.device) -> Value:
-    """On tensors and on the host's numbers. The floats among the tensors have `dtype`."""
-    is_tensor = [isinstance(arg, torch.Tensor) for arg in args]
-    if node.op == "where" and not is_tensor[0]:
-        return args[1] if args[0] else args[2]
-    if not any(is_tensor) and all(each.kind is not Kind.BITS for each in (node, *node.args)):
-        with np.errstate(all="ignore"):  # with NumPy's numbers, as in a kernel, nothing raises
-            own = [
-                np.float64(x) if arg.kind is Kind.FLOAT else np.bool_(x) for arg, x in zip(node.args, args, strict=True)
-            ]
-            return (_ON_HOST[node.op](*own) if node.op in _ON_HOST else operations.operate(node, own)).item()
-    if not (all(is_tensor) or (is_tensor[0] and node.op == "div") or (any(is_tensor) and node.op in _TAKE_NUMBERS)):
-        args = [_as_tensor(arg, value, dtype, device) for arg, value in zip(node.args, args, strict=True)]
-    if node.op == "shr":
-        return bits.shift_right(args[0], node.args[1].detail)
-    value = _ON_TENSORS[node.op](*args) if node.op in _ON_TENSORS else operations.operate(node, args)
-    return value.to(dtype) if node.kind is Kind.FLOAT and value.dtype != dtype else value
-
-
-def _as_tensor(node: Node, value: Value, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    if isinstance(value, torch.Tensor):
-        return value
-    dtype = {Kind.FLOAT: dtype, Kind.BOOL: torch.bool, Kind.BITS: torch.int32}[node.kind]
-    is_too_large = dtype == torch.float32 and abs(value) > torch.finfo(dtype).max  # which torch would refuse
-    return torch.full((), value * np.inf if is_too_large else value, dtype=dtype, device=device)
-
-
-def _constant(node: Node) -> Value:
-    return bits.word(node.detail) if node.kind is Kind.BITS else node.detail
+    seeds: Value
+    norms: Sequence[torch.Tensor]  # of each gradient, if the pass asks for them
+    whole: Sequence[int]  # the shape of a whole parameter, likewise
+    device: torch.device
+    in_place: bool  # if not, it has one parameter, and writes to no tensor
 
 
 @dataclass
@@ -82,29 +48,31 @@ class _Visit:
     copies: list[Copies] | None = None  # they may be made twice
 
 
-class _Run:
-    def __init__(self, pass_: Pass, rows: Sequence[Row], pieces: Sequence[Piece], given: Given) -> None:
-        self._pass, self._rows, self._pieces, self._given = pass_, rows, pieces, given
-        self._device = given.seeds.device
-        self._wide = graph.widest_float(self._device)
+class Run:
+    """Making it computes the prologue. Unless it is `in_place`, the new weights and state are left in `results`."""
+
+    def __init__(self, pass_: Pass, pieces: Sequence[Piece], given: Given) -> None:
+        self._pass, self._pieces, self._given, self._device = pass_, pieces, given, given.device
+        self._wide = widest_float(given.device)
         self._dtype = self._wide if pass_.dtype == torch.float64 else pass_.dtype
-        self._stacked = functools.cache(lambda buffer: torch.stack([row[buffer.name] for row in rows]))
-        self._samples: Sequence[torch.Tensor] = ()
-        values: dict[Node, Value] = {}
-        for node in pass_.prologue:
-            args = [values[arg] for arg in node.args]
-            values[node] = _operate(node, args, self._wide, self._device) if args else self._leaf(node)
-        self._scalars = {}
+        self._lead = (len(given.params),) if len(given.params) > 1 else ()
+        self._stacked, self._samples = dict[Buffer, torch.Tensor](), list[torch.Tensor]()
+        self.results: dict[str, torch.Tensor] = {}
+        self._scalars: dict[Buffer, Sequence[torch.Tensor]] = {}
+        values = operations.evaluate(pass_.prologue, self._leaf, self._wide, self._device)
         for buffer, node in pass_.scalar_stores.items():
-            skip = self._skip(buffer, values)
-            self._scalars[buffer] = torch_backend.stored(values[node], self._stacked(buffer), skip).unbind()
-        self._coefficients = {node: _constant(node) for node in pass_.body if node.op == "constant"}
+            if pass_.stage == LAST:
+                new = operations.stored(values[node], self._scalar(buffer), self._skip(buffer, values))
+                self._scalars[buffer] = new.unbind() if self._lead else [new]
+            else:
+                given.values[buffer.name] = self._tensor(node, values[node], self._wide).expand(self._lead)
+        self._coefficients = {node: self._leaf(node) for node in pass_.body if node.op == "constant"}
         for node in filter({*pass_.body, pass_.skip}.__contains__, pass_.coefficients):
             is_floats = node.kind is Kind.FLOAT and isinstance(values[node], torch.Tensor)
             self._coefficients[node] = values[node].to(self._dtype) if is_floats else values[node]
         on_host = frozenset(node for node, x in self._coefficients.items() if not isinstance(x, torch.Tensor))
         zeros = frozenset(node for node in on_host if not self._coefficients[node])
-        self._schedule = schedule.of(pass_, on_host, zeros)
+        self._schedule = schedule.of(pass_, on_host, zeros, given.in_place)
         self._visits = [_Visit(piece) for piece in reversed(pieces)]
 
     def finish(self) -> None:
@@ -114,80 +82,118 @@ class _Run:
             if visit.copies is None:
                 visit.copies = self._stepped(visit)
             for targets, sources in visit.copies:
-                torch._foreach_copy_(targets, sources)
+                internals.foreach_copy_(targets, sources)
             self._visits.pop()
 
+    def _tensor(self, node: Node, value: Value, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return operations.as_tensor(node, value, dtype or self._dtype, self._device)
+
+    def _scalar(self, buffer: Buffer) -> torch.Tensor:
+        """A copy, since a rule may hand it on as another slot's value."""
+        if buffer not in self._stacked:
+            found = [each[buffer.name] for each in self._given.params]
+            self._stacked[buffer] = torch.stack(found) if self._lead else found[0].reshape(()).clone()
+        return self._stacked[buffer]
+
     def _leaf(self, node: Node) -> Value:
+        given = self._given
         if node.op == "load":
-            return self._stacked(node.detail).to(self._wide)
+            name = node.detail.name
+            return moved(given.values[name] if name in given.values else self._scalar(node.detail), self._device)
         if node.op == "sample":
             self._samples = self._samples or self._take_samples(node.detail[1] // 2)
             return self._samples[node.detail[0] // 2]
         if node.op == "seed":
-            return self._given.seeds
+            return given.seeds
         if node.op == "norm":
-            return torch.stack(list(self._given.norms))
-        if node.op == "constant":
-            return _constant(node)
-        value = (self._given.hyperparameters if node.op == "hyperparameter" else self._given.shared)[node.detail]
-        if not isinstance(value, torch.Tensor) or (value.is_cpu and self._device.type != "cpu"):
-            return float(value)
-        return torch_backend.moved(value.reshape(()) if value.ndim else value, self._device)
+            return moved(torch.stack(list(given.norms)).view(self._lead), self._device)
+        is_shared = node.op == "shared"
+        value = given.shared[node.detail] if is_shared else operations.on_host(node, given.hyperparameters, given.whole)
+        return operations.coefficient(value, self._device) if node.kind is Kind.FLOAT else value
 
-    def _take_samples(self, count: int) -> Sequence[torch.Tensor]:
-        lines = [x.samples(self._rows, self._pass.buffers[0], count) for x in self._pieces if x.finished]
-        return torch.cat(lines).to(self._wide).unbind(1)
+    def _take_samples(self, count: int) -> list[torch.Tensor]:
+        lines = [x.samples(self._given.params, self._pass.buffers[0], count) for x in self._pieces if x.finished]
+        return list(torch.cat(lines).to(self._wide).view(*self._lead, count).unbind(-1))
 
     def _skip(self, buffer: Buffer, values: Mapping[Node, Value]) -> torch.Tensor | None:
-        """When that column stays as it is."""
+        """When that buffer stays as it is."""
         nodes = [node for node in (self._pass.skip, self._pass.unless.get(buffer)) if node is not None]
-        conditions = [_as_tensor(x, values[x], self._dtype, self._device) for x in nodes if values[x] is not False]
+        conditions = [self._tensor(node, values[node]) for node in nodes if values[node] is not False]
         return functools.reduce(operator.or_, conditions) if conditions else None
+
+    def _read(self, piece: Piece) -> dict[Buffer, torch.Tensor]:
+        params, values, grad = self._given.params, self._given.values, self._pass.buffers[0]
+        buffers = [*self._pass.streams, *self._pass.copies, *self._pass.copies.values()]
+        old = {x: piece.read(params, x) if x.name in params[0] else values.get(x.name) for x in buffers}
+        found = {buffer: tensor for buffer, tensor in old.items() if tensor is not None}
+        if self._given.in_place and grad in found and self._pass.stage == LAST:
+            address, *others = map(internals.storage_id, [found[grad], *(found[x] for x in found if x != grad)])
+            if address in others:  # it must outlast the first write
+                found[grad] = found[grad].clone()
+        return found
 
     def _stepped(self, visit: _Visit) -> list[Copies]:
         """Compute what is left, and return what must then be copied where."""
-        pass_, piece, values = self._pass, visit.piece, visit.values
+        piece, values = visit.piece, visit.values
         if visit.old is None:
             values |= {node: piece.own(x) if getattr(x, "ndim", 0) else x for node, x in self._coefficients.items()}
-            visit.old = piece.read(self._rows, pass_.streams)
+            visit.old = self._read(piece)
         old = visit.old
-        for node, call, out, freed in self._schedule.steps:
-            if node not in values and call.function:
+        for node, operation, out, freed in self._schedule.steps:
+            if node not in values and operation.function:
                 target = old[out] if isinstance(out, Buffer) else None if out is None else values[out]
-                operation = call.bound([values[arg] for arg in call.args], target)
+                call = operation.bound([values[arg] for arg in operation.args], target)
                 # In one native call, since an operation in place must not be repeated after an interrupt.
-                values.update(zip([node], itertools.starmap(operation, [()]), strict=True))
+                values.update(zip([node], itertools.starmap(call, [()]), strict=True))
             elif node not in values:
-                values[node] = self._in_body(node, [values[arg] for arg in call.args], piece, old)
+                values[node] = self._in_body(node, [values[arg] for arg in operation.args], piece, old)
             values |= dict.fromkeys(freed)
-        new = {}
-        for buffer, node in self._schedule.stores.items():
-            value, skip = values[node], self._skip(buffer, values)
-            if value is not old[buffer]:
-                value = torch_backend.stored(piece.real(value) if buffer.dtype == NIBBLES else value, old[buffer], skip)
-                new[buffer] = value.clone() if any(value is each for each in old.values()) else value
-        targets, sources = piece.way_back(self._rows, self._schedule.stores)
-        for buffer, scalars in self._scalars.items():
-            targets += [self._rows[row][buffer.name] for row in piece.finished]
-            sources += scalars[piece.finished.start : piece.finished.stop]
-        return [each for each in (([old[buffer] for buffer in new], [*new.values()]), (targets, sources)) if each[0]]
+        new = {buffer: values[node] for buffer, node in self._schedule.results.items()}
+        if self._pass.stage == LAST:
+            return self._stores(new | {target: old[source] for target, source in self._pass.copies.items()}, visit, old)
+        self._leave(new, piece, old)
+        return []
 
     def _in_body(self, node: Node, args: list[Value], piece: Piece, old: Mapping[Buffer, torch.Tensor]) -> Value:
         if node.op == "load":
             tensor = old[node.detail]
-            return tensor if tensor.dtype == self._dtype else torch_backend.loaded(tensor, self._dtype, piece.shape)
+            return piece.unpacked(tensor) if node.detail.dtype == NIBBLES else operations.loaded(tensor, self._dtype)
         if node.op == "index":
             return piece.index(self._device)
         if node.op == "block_max":
-            return piece.block_max(_as_tensor(node, args[0], self._dtype, self._device).expand(piece.shape))
+            return piece.block_max(self._tensor(node, args[0]).expand(piece.shape))
         if self._pass.has_blocks and node.level is Level.ELEMENT:
             args = [piece.spread(x) if arg.level is Level.BLOCK else x for arg, x in zip(node.args, args, strict=True)]
-        return _as_tensor(node, _operate(node, args, self._dtype, self._device), self._dtype, self._device)
+        return self._tensor(node, operations.operate(node, args, self._dtype, self._device))
 
+    def _leave(self, new: Mapping[Buffer, Value], piece: Piece, old: Mapping[Buffer, torch.Tensor]) -> None:
+        """What a later pass or a whole function is to read. The piece is all of the batch."""
+        kinds = {each.result: each.kind for each in self._pass.reductions}
+        for buffer, node in self._schedule.results.items():
+            value = self._tensor(node, new[buffer]).expand(piece.shape)
+            if buffer not in kinds:
+                value = value.to(buffer.dtype, copy=any(new[buffer] is each for each in old.values()))
+            elif buffer.level is Level.TENSOR:
+                lines = value.reshape(*self._lead, math.prod(piece.shape[len(self._lead) :]))
+                value = reductions.reduced(kinds[buffer], lines, -1).view(self._lead)
+            else:
+                value = reductions.reduced(kinds[buffer], value, REDUCED_DIMS[buffer.level])
+            self._given.values[buffer.name] = value
 
-def run(pass_: Pass, rows: Sequence[Row], pieces: Sequence[Piece], given: Given) -> None:
-    """In place. An interrupt finishes it."""
-    with without_autocast(given.seeds.device):
-        finish = _Run(pass_, rows, pieces, given).finish
-        with on_interrupt(finish):
-            finish()
+    def _stores(
+        self, values: Mapping[Buffer, Value], visit: _Visit, old: Mapping[Buffer, torch.Tensor]
+    ) -> list[Copies]:
+        piece, params, new = visit.piece, self._given.params, {}
+        for buffer, value in values.items():
+            if value is not old[buffer]:
+                value = piece.packed(value).view(old[buffer].shape) if buffer.dtype == NIBBLES else value
+                value = operations.stored(value, old[buffer], self._skip(buffer, visit.values))
+                new[buffer] = value.clone() if any(value is each for each in old.values()) else value
+        if not self._given.in_place:
+            self.results = {x.name: new[x] for x in new} | {x.name: found[0] for x, found in self._scalars.items()}
+            return []
+        targets, sources = piece.way_back(params, values)
+        for buffer, scalars in self._scalars.items():
+            targets += [params[param][buffer.name] for param in piece.finished]
+            sources += scalars[piece.finished.start : piece.finished.stop]
+        return [each for each in (([old[buffer] for buffer in new], [*new.values()]), (targets, sources)) if each[0]]

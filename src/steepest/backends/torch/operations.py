@@ -1,130 +1,98 @@
-"""Runs one pass as tensor operations, for a step that must stop between its passes."""
+"""What each node of a graph means, on tensors and on the host's numbers."""
 
-import functools
 import operator
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
 import torch
 
-from steepest import ops
-from steepest.backends.table import REDUCED_DIMS
-from steepest.backends.torch import norms as torch_backend
-from steepest.trace import bits, graph, reductions
-from steepest.trace.graph import Kind, Level, Node, Value
-from steepest.trace.passes import Pass
+from steepest.tensors import derivatives
+from steepest.tensors.devices import as_scalar, can_be_read, takes_at_once
+from steepest.trace import bits, graph
+from steepest.trace.graph import Kind, Node, Value
 
-_OPERATIONS: dict[str, Callable[..., Value]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "xor", *graph.COMPARISONS)},
-    **{name: getattr(ops, name) for name in ("sqrt", "exp", "log", "tanh", "atan2", "pow")},
-    "div": operator.truediv,
-    "and": operator.and_,
-    "or": operator.or_,
-    "shl": operator.lshift,
-    "to_bits": bits.of_float,
-    "from_bits": bits.as_float,
-    "to_int": bits.to_int,
-    "to_float": bits.to_float,
-    "where": lambda test, a, b: torch.where(test, a, b) if isinstance(test, torch.Tensor) else a if test else b,
-}
+_Functions = dict[str, Callable[..., Value]]
+_OPERATORS: _Functions = {name: getattr(operator, name) for name in ("add", "sub", "mul", "xor", *graph.COMPARISONS)}
+_OPERATORS |= {"neg": operator.neg, "abs": operator.abs, "and": operator.and_, "or": operator.or_}
+_IN_NUMPY: _Functions = {name: getattr(np, name) for name in ("sqrt", "exp", "log", "tanh")}
+_IN_NUMPY |= {"div": np.divide, "atan2": np.arctan2, "pow": np.float_power}  # as in a kernel, nothing raises
+_IN_TORCH: _Functions = {name: getattr(torch, name) for name in ("div", "exp", "log", "tanh", "pow", "where", "detach")}
+_IN_TORCH |= {"sqrt": derivatives.sqrt, "atan2": derivatives.atan2, "shl": operator.lshift}
+_IN_TORCH |= {"to_bits": bits.of_float, "from_bits": bits.as_float, "to_int": bits.to_int, "to_float": bits.to_float}
+_IN_TORCH |= _OPERATORS
+_TENSORS = (torch.Tensor,) * 3
 
 
-def evaluate(roots: Sequence[Node], given: Callable[[Node, list[Value]], Value]) -> list[Value]:
-    """The values of `roots`. Each other value is freed after its last use.
+def operate(node: Node, args: list[Value], dtype: torch.dtype, device: torch.device) -> Value:
+    """Numbers give a number. The floats among the tensors have `dtype`."""
+    op, is_tensor = node.op, [*map(isinstance, args, _TENSORS)]
+    if op == "where" and not is_tensor[0]:
+        return args[1] if args[0] else args[2]
+    if op in _OPERATORS and (any(is_tensor) or node.kind is not Kind.BITS):
+        return _OPERATORS[op](*args)
+    if op in _IN_NUMPY and not any(is_tensor):
+        with np.errstate(all="ignore"):
+            return _IN_NUMPY[op](*map(float, args)).item()
+    if op == "pow" and not is_tensor[1] and args[1] == 0.5 and torch.is_grad_enabled():
+        return derivatives.sqrt(args[0])
+    if not (all(is_tensor) or (is_tensor[0] and op in ("div", "shl", "shr"))):
+        args = [as_tensor(arg, value, dtype, device) for arg, value in zip(node.args, args, strict=True)]
+    value = bits.shift_right(args[0], node.args[1].detail) if op == "shr" else _IN_TORCH[op](*args)
+    return value.to(dtype) if node.kind is Kind.FLOAT and value.dtype != dtype else value
 
-    Args:
-        given: Is called with each node and its arguments' values, and knows the leaves. It may call `operate`.
-    """
-    nodes, values = graph.ordered(roots), dict[Node, Value]()
-    uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])
+
+def evaluate(
+    nodes: Iterable[Node], leaf: Callable[[Node], Value], dtype: torch.dtype, device: torch.device
+) -> dict[Node, Value]:
+    """Of scalars, in the order of `graph.ordered`."""
+    values: dict[Node, Value] = {}
     for node in nodes:
-        values[node] = given(node, [values[arg] for arg in node.args])
-        for arg in node.args:
-            uses[arg] -= 1
-            if not uses[arg]:
-                del values[arg]
-    return [values[root] for root in roots]
+        args = [*map(values.__getitem__, node.args)]
+        values[node] = operate(node, args, dtype, device) if args else leaf(node)
+    return values
 
 
-def operate(node: Node, args: list[Value]) -> Value:
-    return _OPERATIONS[node.op](*args)
-
-
-def scalar(node: Node, value: Value, device: torch.device) -> torch.Tensor:
-    """A number as the 0-d tensor that stands for `node`."""
-    if isinstance(value, torch.Tensor):
-        return torch_backend.moved(value.reshape(()), device)
+def on_host(node: Node, hyperparameters: Sequence[Value], shape: Sequence[int]) -> Value:
+    """A constant, a size or a hyperparameter. A whole number stays one, for a whole function's `range`."""
+    if node.op == "hyperparameter":
+        return hyperparameters[node.detail]
+    if node.op == "size":
+        return graph.size_along(node.detail, shape)
     if node.kind is Kind.BITS:
-        return torch.full((), bits.word(value), dtype=torch.int32, device=device)
-    return torch.full(
-        (), value, dtype=graph.widest_float(device) if node.kind is Kind.FLOAT else torch.bool, device=device
-    )
+        return bits.word(node.detail)
+    is_whole = node.kind is Kind.FLOAT and repr(node.detail).endswith(".0") and repr(node.detail) != "-0.0"
+    return int(node.detail) if is_whole else node.detail
 
 
-class Row(NamedTuple):
-    """What a kernel would find in its table."""
-
-    tensors: Mapping[str, torch.Tensor]  # by the columns' names. The levels' shapes broadcast
-    hyperparameters: Sequence[Value]
-    shared: Sequence[Value]
-    seed: int
-    whole: tuple[int, ...]  # the shape of the whole parameter
-    norm: Value  # of its whole gradient, if a program asks for that
+def coefficient(value: Value, device: torch.device) -> Value:
+    """A hyperparameter or a shared number, as a float where the host has it, and else as a 0-d tensor."""
+    if isinstance(value, torch.SymFloat | torch.SymInt):  # so that one compiled graph serves every value
+        return as_scalar(1, device) * value
+    if isinstance(value, torch.Tensor) and (device.type == "cpu" or not can_be_read(value)):
+        return as_scalar(value, device)
+    return float(value)
 
 
-def run(pass_: Pass, row: Row, shape: tuple[int, ...]) -> dict[str, torch.Tensor]:
-    """Everything that a pass over values of `shape` writes, by name. `row` is left as it is."""
-    grad = row.tensors[pass_.buffers[0].name]
-    wide = graph.widest_float(grad.device)
-    dtype, like = wide if pass_.dtype == torch.float64 else pass_.dtype, grad.new_empty(()).expand(shape)
+def as_tensor(node: Node, value: Value, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value
+    dtype = {Kind.FLOAT: dtype, Kind.BOOL: torch.bool, Kind.BITS: torch.int32}[node.kind]
+    is_too_large = dtype == torch.float32 and abs(value) > torch.finfo(dtype).max  # which torch would refuse
+    return torch.full((), value * np.inf if is_too_large else value, dtype=dtype, device=device)
 
-    def leaf(node: Node) -> Value:
-        if node.op == "load":
-            return torch_backend.loaded(row.tensors[node.detail.name], dtype, shape if node.level else None)
-        if node.op == "index":
-            return torch.arange(like.numel(), device=like.device).int().view(shape)
-        if node.op == "sample":
-            return bits.samples(grad, node.detail[1] // 2)[node.detail[0] // 2].to(wide)
-        if node.op == "size":
-            return scalar(node, graph.size_along(node.detail, row.whole), grad.device)
-        if node.op == "norm":
-            return scalar(node, row.norm, grad.device)
-        if node.op in ("hyperparameter", "shared"):
-            return scalar(
-                node, (row.hyperparameters if node.op == "hyperparameter" else row.shared)[node.detail], grad.device
-            )
-        return scalar(node, row.seed if node.op == "seed" else node.detail, grad.device)
 
-    def given(node: Node, args: list[Value]) -> Value:
-        if not args:
-            return leaf(node)
-        if node.level is not Level.TENSOR:
-            args = [in_body(arg, value, node.level) for arg, value in zip(node.args, args, strict=True)]
-        if node.op == "block_max":
-            return bits.block_max(args[0].expand(shape))
-        value = bits.shift_right(args[0], node.args[1].detail) if node.op == "shr" else operate(node, args)
-        return value.to(dtype if node.level else wide) if node.kind is Kind.FLOAT else value
+def loaded(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """As a kernel whose arithmetic is in `dtype` reads it."""
+    return tensor.to(dtype if tensor.is_floating_point() else torch.int32)
 
-    def in_body(node: Node, value: Value, level: Level) -> Value:
-        if node.level is Level.BLOCK and level is Level.ELEMENT:
-            return bits.spread(value, like)
-        return value.to(dtype) if node.level is Level.TENSOR and node.kind is Kind.FLOAT else value
 
-    skips = [] if pass_.skip is None else [pass_.skip]
-    roots = [*pass_.stores.values(), *(each.operand for each in pass_.reductions), *pass_.unless.values(), *skips]
-    values = dict(zip(roots, evaluate(roots, given), strict=True))
-    results = {
-        result.name: reductions.reduced(kind, values[operand].expand(shape), REDUCED_DIMS.get(result.level))
-        for result, kind, operand in pass_.reductions
-    }
-    new = {buffer: values[node] for buffer, node in pass_.stores.items()}
-    new |= {target: row.tensors[source.name] for target, source in pass_.copies.items()}
-    for buffer, value in new.items():
-        if (old := row.tensors.get(buffer.name)) is not None:
-            conditions = [values[node] for node in (*skips, pass_.unless.get(buffer)) if node is not None]
-            skip = functools.reduce(operator.or_, conditions) if conditions else None
-            results[buffer.name] = torch_backend.stored(value, old, skip)
-        else:
-            results[buffer.name] = value if buffer.level is Level.TENSOR else value.to(buffer.dtype).expand(shape)
-    return results
+def stored(value: Value, old: torch.Tensor, skip: Value) -> torch.Tensor:
+    """As in a kernel: a float is rounded to nearest, and of an integer the low bits are kept."""
+    if not isinstance(value, torch.Tensor):
+        value = torch.full_like(old, value)
+    if value.dtype == torch.int32 and old.is_floating_point():
+        value = value.to(torch.int16).view(old.dtype)
+    if value.shape != old.shape:
+        value = (value.reshape(()) if value.numel() == 1 else value).expand(old.shape).clone()
+    value = torch.Tensor.to(value, old.device, old.dtype, non_blocking=takes_at_once(old.device))
+    return value if skip is None else torch.where(skip, old, value)

@@ -1,4 +1,4 @@
-"""A program's body in few tensor operations and few new tensors, since each operation is a pass over memory."""
+"""A pass's body in few tensor operations and few new tensors, since each operation is a pass over memory."""
 
 import functools
 from collections import Counter
@@ -9,7 +9,7 @@ import torch
 
 from steepest.trace import graph
 from steepest.trace.graph import Buffer, Kind, Level, Node, Value
-from steepest.trace.passes import Pass
+from steepest.trace.passes import LAST, Pass, kept_with_pass
 
 Function = Callable[..., torch.Tensor]
 _LARGEST_FACTOR = torch.finfo(torch.float32).max  # that torch takes as a keyword
@@ -36,23 +36,26 @@ class Operation(NamedTuple):
 class Step(NamedTuple):
     node: Node
     operation: Operation
-    out: Node | Buffer | None  # a spent value whose tensor takes the result, or the column that is to hold it
+    out: Node | Buffer | None  # a spent value whose tensor takes the result, or the buffer that is to hold it
     freed: Sequence[Node]
 
 
 class Schedule:
-    """For a run in which the coefficients and constants `on_host` are Python's numbers, some 0 or false."""
+    """For a run in which the coefficients and constants `on_host` are Python's numbers, some 0 or false.
 
-    def __init__(self, pass_: Pass, on_host: frozenset[Node], zeros: frozenset[Node]) -> None:
-        self._on_host = on_host
+    Unless it is `in_place`, every result is a new tensor, as autograd and torch's transforms need.
+    """
+
+    def __init__(self, pass_: Pass, on_host: frozenset[Node], zeros: frozenset[Node], in_place: bool) -> None:
+        self._on_host, self._in_place = on_host, in_place
         self._full: set[Node] = set()  # the tensors that have every element
-        self.stores = self._decided(pass_, zeros)
-        nodes = [node for node in graph.ordered(self.stores.values(), _varies) if _varies(node)]
-        self._uses = Counter([*self.stores.values(), *(arg for node in nodes for arg in node.args)])
+        self.results = self._decided(pass_, zeros)  # what is stored, and what is reduced
+        nodes = [node for node in graph.ordered(self.results.values(), _varies) if _varies(node)]
+        self._uses = Counter([*self.results.values(), *(arg for node in nodes for arg in node.args)])
         self._operations: dict[Node, Operation] = {}
         for node in nodes:
             self._operations[node] = self._operation(node)
-        kept = set(self.stores.values())
+        kept = set(self.results.values())
         last = {
             arg: node
             for node, operation in self._operations.items()
@@ -61,7 +64,7 @@ class Schedule:
         }
         viewed = {node.args[0] for node in nodes if node.op == "to_bits"}
         spare = {node for node, operation in self._operations.items() if operation.function} - viewed
-        homes = {node: buffer for buffer, node in self.stores.items() if _is_plain(buffer, node, pass_)}
+        homes = {node: buffer for buffer, node in self.results.items() if _is_plain(buffer, node, pass_)}
         read = {node.detail: node for node in nodes if node.op == "load"}
         self.steps, spent = [], set[Node]()
         for node, operation in self._operations.items():
@@ -69,10 +72,10 @@ class Schedule:
             spent.update(set(freed) - viewed)
             is_home = node in homes and (homes[node] not in read or read[homes[node]] in spent)
             out = homes[node] if is_home else next(filter(spare.__contains__, freed), None)
-            self.steps.append(Step(node, operation, out if operation.function else None, freed))
+            self.steps.append(Step(node, operation, out if operation.function and in_place else None, freed))
 
     def _decided(self, pass_: Pass, zeros: frozenset[Node]) -> Mapping[Buffer, Node]:
-        """The stores, without the choices that the host can make, and the terms that a setting turns off."""
+        """The results, without the choices that the host can make, and the terms that a setting turns off."""
         own = {node: node for node in pass_.body}
         for node in filter(_varies, pass_.body):
             args = tuple([own[arg] for arg in node.args])
@@ -83,13 +86,20 @@ class Schedule:
                 own[node] = args[0]
                 continue
             own[node] = Node(node.op, args, node.kind, node.level, node.detail)
-            if node.level is Level.ELEMENT and not (args and self._full.isdisjoint(args)):
+            level = node.detail.level if node.op == "load" else node.level
+            if level is Level.ELEMENT and not (args and self._full.isdisjoint(args)):
                 self._full.add(own[node])
-        return {buffer: own[node] for buffer, node in pass_.stores.items() if buffer.level > Level.TENSOR}
+        stores = {buffer: own[node] for buffer, node in pass_.stores.items() if buffer.level > Level.TENSOR}
+        return stores | {each.result: own[each.operand] for each in pass_.reductions}
 
     def _operation(self, node: Node) -> Operation:
         has_blocks = any(arg.level is Level.BLOCK for arg in node.args)
-        if node.op not in _PLAIN or node.kind is not Kind.FLOAT or has_blocks:
+        if (
+            node.op not in _PLAIN
+            or node.kind is not Kind.FLOAT
+            or has_blocks
+            or (node.op == "sqrt" and not self._in_place)
+        ):
             return Operation(None, node.args)
         orders = [node.args, node.args[::-1]] if node.op in ("add", "mul") else [node.args]
         orders = [args for args in orders if args[0] in self._full]
@@ -118,13 +128,13 @@ class Schedule:
         return self._uses[node] == 1 and node in self._operations and self._operations[node].function in functions
 
 
-of = functools.cache(Schedule)
+of = kept_with_pass(Schedule)
 
 
 def _is_plain(buffer: Buffer, node: Node, pass_: Pass) -> bool:
     """Whether it is always stored, and as it is."""
     is_as_it_is = node.kind is Kind.FLOAT and (buffer.dtype, buffer.level) == (pass_.dtype, Level.ELEMENT)
-    return is_as_it_is and pass_.skip is None and buffer not in pass_.unless
+    return is_as_it_is and pass_.stage == LAST and pass_.skip is None and buffer not in pass_.unless
 
 
 def _varies(node: Node) -> bool:

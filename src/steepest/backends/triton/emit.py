@@ -1,4 +1,4 @@
-"""The Triton source of a program's prologue and body."""
+"""The Triton source of a pass's prologue and body."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from steepest.trace.passes import Pass, up_to_coefficients
 
 CHUNK = 2048
 PROLOGUE_RECORDS = 128
+MARK = ("if chunk == 0:", "    tl.store(coefficients_ - 1, serial.to(tl.float64))")
+"""Tells the host, should it ask after an interrupt, that this body has run."""
 _MASKED_COMPACT = 512  # elements at a time: each has an address of its own there, and the registers are few
 
 
@@ -42,9 +44,9 @@ def _in_chunk(prefix: str, size: int, first: str, is_masked: bool, has_blocks: b
 
 
 def prologue(pass_: Pass, sampled: int = 0) -> str:
-    """Every float has a lane for each row: the interpreter cannot broadcast a comparison of two single ones.
+    """Every float has a lane for each record: the interpreter cannot broadcast a comparison of two single ones.
 
-    `sampled` is the column that samples are taken of.
+    `sampled` is the buffer that samples are taken of.
     """
     fields = table.fields_of(pass_)
 
@@ -76,7 +78,7 @@ def prologue(pass_: Pass, sampled: int = 0) -> str:
     lines = [
         *pointers(records="int64", grads="int64", hyperparameters="float64", shared="float64"),
         *pointers(norms="float64", coefficients="float64"),
-        # Spare lanes repeat the last row, and store the same values.
+        # Spare lanes repeat the last record, and store the same values.
         f"lane = tl.program_id(0) * {PROLOGUE_RECORDS} + tl.arange(0, {PROLOGUE_RECORDS})",
         "record = tl.minimum(lane, count - 1).to(tl.int64)",
         f"fields = records_ + record * {fields.count}",
@@ -123,11 +125,12 @@ def body(pass_: Pass) -> str:
         *map(first_address, streams),
         f"if {is_taken(pass_)}:",
         indented(work),
+        *MARK,
     ]
     name = "steepest_step"
     if pass_.is_compact:
         name = source.FOUR_BITS if any(buffer.dtype == NIBBLES for buffer in streams) else source.COMPACT
-    return kernel(name, "records, chunk_records, grads, coefficients, partials", lines)
+    return kernel(name, "records, chunk_records, grads, coefficients, partials, serial", lines)
 
 
 def is_taken(pass_: Pass) -> str:
@@ -206,7 +209,7 @@ def path(pass_: Pass, streams: dict[Buffer, str], tile: Tile) -> list[str]:
 
 
 def _copy(pass_: Pass, name: str, target: Buffer, origin: Buffer) -> list[str]:
-    """A row's chunks take its pieces in turn."""
+    """A record's chunks take its pieces in turn."""
     values, offsets = field(table.fields_of(pass_).copied[target]), f"{name} + tl.arange(0, {CHUNK})"
     mask = f"mask={offsets} < {values}"
     loop = [

@@ -1,25 +1,26 @@
-"""Runs programs over a table on a GPU, without ever waiting for it."""
+"""Runs passes over a table on a GPU, without ever waiting for it."""
 
 import functools
+import itertools
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from steepest import internals
 from steepest.backends import table
 from steepest.backends.triton import emit, fill, norm, runtime, sums
+from steepest.tensors.devices import is_capturing
 from steepest.trace.graph import Buffer, Level
-from steepest.trace.passes import Pass
+from steepest.trace.passes import Pass, kept_with_pass
 
 _captured: list[object] = []  # a CUDA graph holds only addresses, and there is no telling when it is last replayed
-_prologue, _body, _squares = functools.cache(emit.prologue), functools.cache(emit.body), functools.cache(norm.squares)
-_fold, _along_axis = functools.cache(sums.fold), functools.cache(sums.along_axis)
-
-
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+_prologue, _body, _squares = kept_with_pass(emit.prologue), kept_with_pass(emit.body), functools.cache(norm.squares)
+_fold, _along_axis = kept_with_pass(sums.fold), kept_with_pass(sums.along_axis)
+_serials = itertools.count(1)
 
 
 class KernelCall(NamedTuple):
@@ -29,6 +30,7 @@ class KernelCall(NamedTuple):
     before: tuple[int, ...]
     offsets: tuple[int, ...]
     after: tuple[int, ...]
+    is_body: bool = False  # then its last argument is the run's serial number
 
 
 class Launcher(table.Launcher):
@@ -46,6 +48,9 @@ class Launcher(table.Launcher):
         self._sent = shared  # the device's copy of the head, once there is one
         self._sent_bytes = b""
         self._stream: int | None = None
+        self._marks: dict[tuple[int, int], torch.Tensor] = {}  # by batch and launch: where a body leaves its serial
+        self._serial = 0
+        self._begun: tuple[Callable[[], object], int, int] = object, 0, 0  # the last run's ticket, batch and stop
         self._on_its_device(self._load_fill)
 
     def _load_fill(self) -> None:
@@ -64,17 +69,23 @@ class Launcher(table.Launcher):
             on_host[index] = 0.0
         super().set_hyperparameters(on_host)
 
-    def measure(self) -> None:
+    def measure(self, ticket: object) -> None:
         self._on_its_device(lambda: self._launch(self._norm_calls))
 
     def measured(self) -> tuple[torch.Tensor, np.ndarray]:
-        return self._partials.clone(), self._chunks_in_records
+        return self._partials, self._chunks_in_records
 
-    def run(self, batch: int, start: int, stop: int, ticket: object = None) -> None:
+    def run(self, batch: int, start: int, stop: int, ticket: object) -> None:
         def launch() -> None:
-            self._launch([call for index in range(start, stop) for call in self._step(batch, index)], self._on_device)
+            calls = [call for index in range(start, stop) for call in self._step(batch, index)]
+            self._serial = next(_serials)
+            self._begun = weakref.ref(ticket), batch, stop
+            self._launch(calls, self._on_device)
 
-        self._on_its_device(launch)
+        # After an interrupt, only the device knows whether the kernel that stores was launched.
+        is_again = self._begun[0]() is ticket and self._begun[1:] == (batch, stop)
+        if not (is_again and self._marks[batch, stop - 1].item() == self._serial):
+            self._on_its_device(launch)
 
     def readdress(self, batch: int, launch: int, addresses: Mapping[Buffer, Sequence[int]]) -> None:
         fields = table.fields_of(self._batches[batch].launches[launch].pass_).addresses
@@ -96,7 +107,7 @@ class Launcher(table.Launcher):
                 work()
 
     def _launch(self, calls: list[KernelCall], hyperparameters: Sequence[tuple[int, torch.Tensor]] = ()) -> None:
-        stream, capturing = self._current_stream(), _is_capturing(self._device)
+        stream, capturing = self._current_stream(), is_capturing(self._device)
         if stream != self._stream and self.shared.is_cuda and not capturing:
             for memory in self._memory:
                 memory.record_stream(torch.cuda.current_stream())
@@ -110,21 +121,21 @@ class Launcher(table.Launcher):
             self._stream = stream
         if hyperparameters:
             floats = self._sent.view(torch.float64)
-            torch._foreach_copy_(
+            internals.foreach_copy_(
                 [floats[index] for index, _ in hyperparameters], [number for _, number in hyperparameters], True
             )
         head = self._sent.data_ptr()
-        for launch, before, offsets, after in calls:
-            launch(*before, *[head + offset for offset in offsets], *after, stream=stream)
+        for launch, before, offsets, after, is_body in calls:
+            launch(*before, *[head + x for x in offsets], *after, *[self._serial] * is_body, stream=stream)
 
     def _current_stream(self) -> int:
-        return 0 if self.shared.is_cpu else torch._C._cuda_getCurrentRawStream(self._device.index)
+        return 0 if self.shared.is_cpu else internals.cuda_stream(self._device)
 
     def _send(self, array: np.ndarray, target: torch.Tensor | None = None) -> torch.Tensor:
         """Copy it to the device without waiting: to `target`, or to new memory."""
         source = torch.from_numpy(array)
         target = torch.empty_like(source, device=self._device) if target is None else target
-        if not _is_capturing(self._device):
+        if not is_capturing(self._device):
             return target.copy_(source if target.is_cpu else source.pin_memory(), non_blocking=True)
         # Before torch 2.11 no memory can be pinned during a capture, so the words travel as a kernel's arguments.
         words = array.ravel().tolist()
@@ -142,6 +153,13 @@ class Launcher(table.Launcher):
             self._memory.append(self._send(content))
         self._stream = None
         return self._memory[-1].data_ptr()
+
+    def _coefficients(self, batch: int, index: int) -> int:
+        """The address of room for a launch's. Its mark lies before that."""
+        pass_, records = self._batches[batch].launches[index]
+        address = self._kept(1 + len(records) * len(pass_.coefficients))
+        self._marks[batch, index] = self._memory[-1][0].zero_()
+        return address + 8
 
     @functools.cached_property
     def _norm_calls(self) -> list[KernelCall]:
@@ -172,7 +190,7 @@ class Launcher(table.Launcher):
         return [KernelCall(launch, (words, records), (0, 8 * self.starts[batch]), after)]
 
     def _calls(self, batch: int, index: int) -> list[KernelCall]:
-        """However many rows there are: a prologue, the body, its fold, and a kernel for each axis, as far as needed."""
+        """For any number of tensors: a prologue, the body, its fold, and a kernel for each axis, as far as needed."""
         (pass_, records), grads, calls = self._batches[batch].launches[index], 8 * self.starts[batch], []
 
         def chunks(chunk: int, size: int) -> tuple[int, int, int]:
@@ -181,16 +199,16 @@ class Launcher(table.Launcher):
             self._tables[batch, index].append((words, self._memory[-1]))
             return len(chunk_records), address, self._kept(chunk_records)
 
-        def add(source: str, blocks: int, *arguments: tuple[int, ...]) -> None:
+        def add(source: str, blocks: int, *arguments: Any) -> None:
             calls.append(KernelCall(runtime.launch_of(source, blocks, self._device), *arguments))
 
         blocks, words, chunk_records = chunks(emit.CHUNK, table.SIZE)
-        coefficients = self._kept(len(records) * len(pass_.coefficients))
+        coefficients = self._coefficients(batch, index)
         calls += self._prologue(batch, pass_, words, len(records), coefficients)
         folded = len(pass_.reductions_to(Level.TENSOR))
         partials = self._kept(blocks * folded) if folded else 0
         if pass_.stores or folded:
-            add(_body(pass_), blocks, (words, chunk_records), (grads,), (coefficients, partials))
+            add(_body(pass_), blocks, (words, chunk_records), (grads,), (coefficients, partials), True)
         if folded:
             add(_fold(pass_, emit.CHUNK), len(records), (words,), (grads,), (partials,))
         for level, axis in table.fields_of(pass_).axes.items():

@@ -71,7 +71,7 @@ def compiled(source: str, target: Any = None, is_capped: bool = True) -> Any:
     return triton.compile(triton.compiler.ASTSource(function, signature), target=target, options=options)
 
 
-@functools.cache
+@functools.lru_cache(1024)  # a launcher keeps those that it uses
 def _loaded(source: str, device: torch.device) -> Any:
     if interpreting():
         exact = {"div_rn": lambda x, y: tl.div_rn(x, y), "sqrt_rn": lambda x: tl.sqrt_rn(x)}  # it patches `tl` later

@@ -115,7 +115,7 @@ def operations(
 
 
 def field(index: int) -> str:
-    """Of the row."""
+    """Of the record."""
     return f"tl.load(fields + {index})"
 
 
@@ -145,7 +145,7 @@ def reduced_offset(pass_: Pass, level: Level, element: str) -> str:
 
 
 def strided_offset(pass_: Pass, element: str) -> str:
-    """In a strided column, of the element at that place in row-major order."""
+    """In a strided buffer, of the element at that place in row-major order."""
     terms, (*inner, (_, last)) = [], table.fields_of(pass_).dims
     for length, stride in inner:
         terms.append(f"({element}) % {field(length)} * {field(stride)}")

@@ -40,8 +40,9 @@ def step(pass_: Pass) -> str:
         *(f"{name} = {source.address(pass_, buffer)}" for buffer, name in streams.items()),
         f"if {emit.is_taken(pass_)}:",
         indented(work),
+        *emit.MARK,
     ]
-    return kernel("steepest_lookups", f"records, grads, coefficients, {_LOOKUPS}", lines)
+    return kernel("steepest_lookups", f"records, grads, coefficients, {_LOOKUPS}, serial", lines)
 
 
 def squares(dtype: torch.dtype) -> str:

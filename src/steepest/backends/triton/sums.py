@@ -35,7 +35,7 @@ def of_tile(kind: str, tile: str, axis: int | None = None) -> str:
 
 
 def fold(pass_: Pass, chunk: int) -> str:
-    """One block for each row combines what the body found in its chunks."""
+    """One block for each record combines what the body found in its chunks."""
     reductions = pass_.reductions_to(Level.TENSOR)
     lines = [
         *pointers(records="int64", grads="int64", partials="float64"),

@@ -10,21 +10,63 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import steepest
-from steepest.binding.inputs import Tensors
-from steepest.binding.operands import Operands
-from steepest.guard import compiled, tensor_fields
-from steepest.runtime import plan
+from steepest.binding.inputs import Inputs
+from steepest.compiler.operands import Operands
+from steepest.guard import trust
+from steepest.guard.guard import Guard
+from steepest.internals import tensor_fields
 from steepest.tensors import layout
 from tests.support import make_params, set_grads, train
+
+CPU = torch.device("cpu")
+
+
+def guard_with(scan):
+    (guard := Guard(1)).use(scan)
+    return guard
 
 
 @pytest.fixture(params=["compiled", "python"])
 def scan(request):
-    return compiled.native_scan() if request.param == "compiled" else None
+    return trust.compiled_scan(CPU) if request.param == "compiled" else None
 
 
 def test_the_compiled_scan_passes_its_trial_with_this_torch():
-    assert compiled.native_scan() is not None
+    assert trust.compiled_scan(CPU) is not None
+
+
+@pytest.mark.parametrize(
+    ("version", "switch", "is_compiled"), [("2.14.1+cpu", "", True), ("2.14.0", "0", False), ("2.99.0", " 1", True)]
+)
+def test_the_switch_decides_without_a_warning(version, switch, is_compiled, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", version)
+    monkeypatch.setenv(trust.SWITCH, switch)
+    assert (trust.compiled_scan.__wrapped__(CPU) is not None) == is_compiled
+
+
+def test_an_untested_torch_is_not_read_and_a_wrong_switch_is_an_error(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.99.0")
+    monkeypatch.setattr(trust, "_compiled", None)
+    monkeypatch.delenv(trust.SWITCH)
+    with pytest.warns(UserWarning, match=r"untested with torch 2\.99\.0; STEEPEST_COMPILED_SCAN=1"):
+        assert trust.compiled_scan.__wrapped__(CPU) is None
+    monkeypatch.setenv(trust.SWITCH, "off")
+    with pytest.raises(ValueError, match="STEEPEST_COMPILED_SCAN must be 0 or 1"):
+        trust.compiled_scan.__wrapped__(CPU)
+
+
+def test_a_device_that_fails_its_trial_takes_the_whole_plan_to_python(monkeypatch):
+    params, expected = make_params(), make_params()
+    ours, theirs = steepest.Adam(params), torch.optim.Adam(expected)
+    for step in range(4):
+        if step == 1:  # as if the second parameter were the first on another device
+            monkeypatch.setattr(trust, "compiled_scan", lambda device: None)
+            ours._stepper.plan._devices.clear()
+        for optimizer, own in (ours, params), (theirs, expected):
+            set_grads(own[: 1 + step], step)
+            optimizer.step()
+    assert ours._stepper.plan._guard._in_python.keys() == {0, 1}
+    assert_close(params, expected)
 
 
 def freed(tensor, size):
@@ -56,28 +98,28 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_any_change_to_any_tensor_is_noticed_and_a_move_is_followed(scan, change, shape):
     def inputs(grad, param, moment):
-        return Tensors([param], [grad], [param], [{"moment": moment}])
+        return Inputs([param], [grad], [param], [{"moment": moment}])
 
-    tensors, watcher = [torch.ones(shape) for _ in range(3)], compiled.Watch(scan, 1)
-    watcher.learn({0: Operands("", tensors[1], tensors[0], {"moment": tensors[2]})}, inputs(*tensors))
+    tensors, guard = [torch.ones(shape) for _ in range(3)], guard_with(scan)
+    guard.learn({0: Operands("", tensors[1], tensors[0], {"moment": tensors[2]})}, inputs(*tensors))
     for index in range(3):
         changed = [CHANGES[change](tensor) if own == index else tensor for own, tensor in enumerate(tensors)]
-        assert watcher.changed(inputs(*changed)) == [0]
-        assert watcher.grad_addresses[0] == 0
-        watcher.has_moved()
+        assert guard.changed(inputs(*changed)) == [0]
+        assert guard.grad_addresses[0] == 0
+        guard.has_moved()
         tensors[index] = torch.ones(tensors[index].numel() + 1)[1:].view(shape)
-        assert watcher.changed(inputs(*tensors)) == []
-        assert [watcher.grad_addresses[0], *watcher.addresses[0, :2]] == [tensor.data_ptr() for tensor in tensors]
-        assert watcher.has_moved() == (index > 0)
+        assert guard.changed(inputs(*tensors)) == []
+        assert [guard.grad_addresses[0], *guard.addresses[0, :2]] == [tensor.data_ptr() for tensor in tensors]
+        assert guard.has_moved() == (index > 0)
 
 
 def test_another_owner_another_key_or_another_mapping_is_noticed(scan):
-    param, watcher = torch.ones(2), compiled.Watch(scan, 1)
+    param, guard = torch.ones(2), guard_with(scan)
     state = {"moment": torch.ones(2)}
-    watcher.learn({0: Operands("", param, param, state)}, Tensors([param], [param], [param], [state]))
+    guard.learn({0: Operands("", param, param, state)}, Inputs([param], [param], [param], [state]))
     others = [([], []), ([param.clone()], [state]), ([param], [{}]), ([param], [state | {"x": 1}]), ([param], [None])]
     for owners, states in others:
-        assert watcher.changed(Tensors([param], [param], owners, states)) == [0]
+        assert guard.changed(Inputs([param], [param], owners, states)) == [0]
 
 
 def test_a_copy_on_write_clone_of_the_weights_keeps_its_values(backend):
@@ -104,10 +146,10 @@ def wrong_field(name):
 def test_with_a_torch_that_cannot_be_read_the_step_warns_and_is_still_right(kernel, broken, monkeypatch):
     find, params, expected = tensor_fields.find, make_params(kernel.device), make_params()
     monkeypatch.setattr(tensor_fields, "find", lambda: broken(find))
+    monkeypatch.setattr(trust, "_compiled", trust._compiled.__wrapped__)
     with pytest.warns(UserWarning, match="checks tensors in Python"):
-        assert compiled.native_scan.__wrapped__() is None
-    monkeypatch.setattr(compiled, "native_scan", lambda: None)
-    monkeypatch.setattr(plan, "_precedents", type(plan._precedents)())
+        assert trust.compiled_scan.__wrapped__(CPU) is None
+    monkeypatch.setattr(trust, "compiled_scan", lambda device: None)
     ours, theirs = steepest.Adam(params, backend=kernel.name), torch.optim.Adam(expected)
     for step in range(4):
         for optimizer, own in ((ours, params), (theirs, expected)):

@@ -12,7 +12,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import steepest
 from steepest.backends.llvm.job import CHUNK
-from tests.engine.twins import ADAM, Twins, assert_near, may_be_unfused, wide
+from tests.runtime.twins import ADAM, Twins, assert_near, may_be_unfused, wide
 from tests.support import assert_same, make_params, set_grads, train
 from tests.table import OPTIMIZERS, Case
 

@@ -1,55 +1,42 @@
-"""Nests of dicts, lists and tuples, whose leaves are tensors or NumPy arrays."""
+"""The leaves of a caller's pytrees, which are tensors or NumPy arrays."""
 
 import numbers
 import warnings
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 
-Nest: TypeAlias = Any
+from steepest.tensors.pytrees import PyTree, children, mapped
 
 
-def _children(nest: Nest) -> dict[Any, Nest] | None:
-    if isinstance(nest, Mapping):
-        return dict(nest)
-    return dict(enumerate(nest)) if isinstance(nest, (list, tuple)) else None
+def paired(like: PyTree, tree: PyTree, path: str, spread: bool = False) -> list[tuple[str, Any]]:
+    """The path and value in `tree` of each leaf of `like`. Dicts are matched by key.
 
-
-def leaves(like: Nest, nest: Nest, path: str, spread: bool = False) -> list[tuple[str, Any]]:
-    """The path and value in `nest` of each leaf of `like`. Dicts are matched by key.
-
-    With `spread`, a leaf of `nest` may stand for a whole branch. None always may.
+    With `spread`, a leaf of `tree` may stand for a whole branch. None always may.
     """
     if like is None:
         return []
-    wanted, found = _children(like), _children(nest)
+    wanted, found = children(like), children(tree)
     if wanted is None and found is None:
-        return [(path, nest)]
-    if wanted is not None and found is None and (spread or nest is None):
-        found = {key: nest for key in wanted}  # noqa: C420 (torch.compile cannot trace dict.fromkeys everywhere)
+        return [(path, tree)]
+    if wanted is not None and found is None and (spread or tree is None):
+        found = {key: tree for key in wanted}  # noqa: C420 (torch.compile cannot trace dict.fromkeys everywhere)
     if wanted is None or found is None or set(wanted) != set(found):
-        raise ValueError(f"{path} does not have the structure of params: it is {_shape(nest)}, not {_shape(like)}")
-    return [leaf for key, child in wanted.items() for leaf in leaves(child, found[key], f"{path}[{key!r}]", spread)]
+        raise ValueError(f"{path} does not have the structure of params: it is {_shape(tree)}, not {_shape(like)}")
+    return [leaf for key, child in wanted.items() for leaf in paired(child, found[key], f"{path}[{key!r}]", spread)]
 
 
-def _shape(nest: Nest) -> str:
-    if isinstance(nest, Mapping):
-        return f"a dict with the keys {list(nest)}"
-    return f"a sequence of {len(nest)}" if isinstance(nest, (list, tuple)) else "a leaf"
+def _shape(tree: PyTree) -> str:
+    if isinstance(tree, Mapping):
+        return f"a dict with the keys {list(tree)}"
+    return f"a sequence of {len(tree)}" if isinstance(tree, (list, tuple)) else "a leaf"
 
 
-def rebuild(like: Nest, values: Iterator[Any]) -> Nest:
-    """A nest with the structure of `like`, whose leaves are `values`."""
-    children = _children(like)
-    if children is None:
-        return None if like is None else next(values)
-    new = {key: rebuild(child, values) for key, child in children.items()}
-    if isinstance(like, Mapping):
-        return OrderedDict(new) if isinstance(like, OrderedDict) else new
-    return type(like)(*new.values()) if hasattr(like, "_fields") else type(like)(new.values())
+def rebuild(like: PyTree, values: Iterator[Any]) -> PyTree:
+    """A pytree with the structure of `like`, whose leaves are `values`."""
+    return mapped(lambda leaf: None if leaf is None else next(values), like)
 
 
 def is_numpy(leaf: object) -> bool:

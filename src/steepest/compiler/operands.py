@@ -1,6 +1,5 @@
 """One parameter's part in a step."""
 
-import enum
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -73,9 +72,12 @@ class Operands(NamedTuple):
     shard: Shard | None = None
 
     def dtypes(self) -> dict[str, torch.dtype]:
-        """Of the real numbers in each tensor, in the order of a program's columns."""
-        tensors = {GRAD: self.grad, PARAM: self.param, **self.state}
-        return {key: _ELEMENTS.get(tensor.dtype, tensor.dtype) for key, tensor in tensors.items()}
+        """Of the real numbers in each tensor, in the order of a program's buffers."""
+        return {key: _ELEMENTS.get(tensor.dtype, tensor.dtype) for key, tensor in self.tensors().items()}
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """By the buffers' names."""
+        return {GRAD: self.grad, PARAM: self.param, **self.state}
 
     def whole_shape(self) -> tuple[int, ...]:
         return tuple(self.shard.shape if self.shard else self.param.shape)
@@ -83,20 +85,3 @@ class Operands(NamedTuple):
     def size(self) -> int:
         """How many real numbers the parameter has."""
         return self.param.numel() * (1 + self.param.is_complex())
-
-
-class SparseMode(enum.Enum):
-    """How a sparse gradient is stepped, in the words of `explain()`."""
-
-    ROWS = "only the rows that were looked up"
-    GATHERED = "copies of the rows that were looked up"
-    DENSE = "all rows, from a dense copy of the gradient"
-
-
-class Route(NamedTuple):
-    """The back end that serves a parameter."""
-
-    backend: str
-    reason: str = ""  # why it is not fused
-    expected: bool = True  # False: the user should be told
-    mode: SparseMode | None = None  # None: its gradient is dense

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from tests.engine.twins import ADAM, Twins, assert_near, may_be_unfused, wide
+from tests.runtime.twins import ADAM, Twins, assert_near, may_be_unfused, wide
 from tests.support import assert_same, make_params, set_grads, train
 
 

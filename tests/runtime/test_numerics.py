@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import steepest
 from steepest.backends.llvm.job import CHUNK
 from steepest.compiler.cutting import Cutter
-from tests.engine.twins import wide
+from tests.runtime.twins import wide
 from tests.support import FLOAT64_ROUNDING, make_params, set_grads, train
 from tests.table import OPTIMIZERS, Case
 

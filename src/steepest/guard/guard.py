@@ -1,0 +1,226 @@
+"""Notices, in as little time as possible, any change to a tensor that would make its record in a plan wrong.
+
+A guard remembers what each tensor was like, and not which object it was. So it keeps nothing alive, and another
+tensor of the same type, dtype, device, shape and strides only changes an address.
+"""
+
+import array
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from steepest.backends.table import EMPTY, address_of
+from steepest.binding.inputs import Inputs
+from steepest.compiler.operands import Operands
+from steepest.guard.records import RecordField, ScanField, Status, TensorField
+from steepest.tensors import layout
+
+Scan = Callable[..., None]
+_START, _STOP, _CHANGED_COUNT, _MOVED = ScanField.START, ScanField.STOP, ScanField.CHANGED_COUNT, ScanField.MOVED
+_KNOWN, _STATE_INDEX = int(Status.KNOWN), int(RecordField.STATE_INDEX)  # NumPy is slow to take an enum
+_USUAL_TENSORS, _USUAL_NDIM = 5, 2  # the records grow if a parameter has more
+_keys: dict[int, str] = {}  # of all states, by their ids, which the records hold
+
+
+class _Known(NamedTuple):
+    """A record of the scan in Python. Its lists have the gradient, the parameter and then the state."""
+
+    state_index: int
+    state_length: int
+    keys: Sequence[str]
+    descriptions: list[object]
+    extents: list[int]
+    addresses: list[int]  # without the gradient
+
+
+class Guard:
+    """Has a record for each index. Its scan is in Python until it is given the compiled one."""
+
+    def __init__(self, count: int = 0) -> None:
+        self._native: Scan | None = None
+        self._in_python: dict[int, _Known] = {}
+        self._job = array.array("q", bytes(8 * len(ScanField)))
+        self._job_address = self._job.buffer_info()[0]
+        self._set_records(np.zeros((count, len(RecordField)), np.int64))
+        self._set_tensors(np.zeros((count, _USUAL_TENSORS, TensorField.DIMS + 2 * _USUAL_NDIM), np.int64))
+
+    def use(self, native: Scan | None) -> None:
+        if native is not self._native:
+            self._native, self._in_python, self._records[:] = native, {}, 0
+
+    def _set_records(self, records: np.ndarray) -> None:
+        self._records, (self.grad_addresses, self._changed) = records, np.zeros((2, len(records)), np.int64)
+        self._job[ScanField.RECORDS], self._job[ScanField.CHANGED] = address_of(records), address_of(self._changed)
+        self._job[ScanField.GRADS] = address_of(self.grad_addresses)
+
+    def _set_tensors(self, tensors: np.ndarray) -> None:
+        self._tensors, self._job[ScanField.TENSORS] = tensors, address_of(tensors)
+        _, self._job[ScanField.TENSORS_IN_RECORD], self._job[ScanField.TENSOR_LENGTH] = tensors.shape
+
+    def resize(self, count: int) -> None:
+        """`grad_addresses` may then be another array."""
+        if count != len(self._records):
+            self._set_records(_resized(self._records, (count, len(RecordField))))
+            self._set_tensors(_resized(self._tensors, (count, *self._tensors.shape[1:])))
+
+    def _reserve(self, tensors: int, fields: int = 0) -> None:
+        count, old_tensors, old_fields = self._tensors.shape
+        if tensors > old_tensors or fields > old_fields:
+            self._set_tensors(_resized(self._tensors, (count, max(tensors, old_tensors), max(fields, old_fields))))
+
+    @property
+    def addresses(self) -> np.ndarray:
+        """For each index, where its parameter and then its state were last seen; or 0."""
+        return self._tensors[:, 1:, TensorField.ADDRESS]
+
+    @property
+    def _extents(self) -> np.ndarray:
+        return self._tensors[:, 1:, TensorField.EXTENT]
+
+    def overlaps(self, inputs: Inputs) -> list[tuple[int, int]]:
+        """Pairs of indices whose tensors share memory, perhaps of one with itself."""
+        start, own = inputs.indices.start, slice(inputs.indices.start, inputs.indices.stop)
+        if not layout.overlaps(self.addresses[own], self._extents[own]):
+            return []
+        # A parameter without a gradient may have left its memory to another. It then counts as moved when it returns.
+        for index in [index for index in inputs.indices if inputs.grads[index] is None]:
+            self.addresses[index] = 0
+            if index in self._in_python:
+                self._in_python[index].addresses.clear()
+        return [(start + a, start + b) for a, b in layout.overlaps(self.addresses[own], self._extents[own])]
+
+    def has_moved(self) -> bool:
+        """Whether any of `addresses` has changed since this was last asked."""
+        has_moved, self._job[_MOVED] = self._job[_MOVED], 0
+        return has_moved != 0
+
+    def changed(self, inputs: Inputs) -> list[int]:
+        """The indices that have a gradient and are not as recorded. The others get their addresses as they are now."""
+        job, indices = self._job, inputs.indices
+        if self._native is None:
+            self.grad_addresses[indices.start : indices.stop] = 0
+            return [index for index in indices if inputs.grads[index] is not None and not self._accept(index, inputs)]
+        job[_START], job[_STOP], accepted = indices.start, indices.stop, (inputs.accepted_state, inputs.accepted_params)
+        self._native(self._job_address, inputs.params, inputs.grads, inputs.owners, inputs.states, *accepted)
+        return self._changed[: job[_CHANGED_COUNT]].tolist() if job[_CHANGED_COUNT] else []
+
+    def forget(self, indices: Sequence[int]) -> None:
+        self._records[indices], self._tensors[indices] = 0, 0
+        for index in self._in_python.keys() & indices:
+            del self._in_python[index]
+
+    def note(self, index: int, operands: Operands) -> None:
+        """For a parameter that is checked anew on every step. It may still overlap another."""
+        spans = [*map(layout.span, (operands.param, *operands.state.values()))]
+        self._reserve(1 + len(spans))
+        own = self._tensors[index, 1 : 1 + len(spans), TensorField.ADDRESS : TensorField.EXTENT + 1]
+        if self._records[index, RecordField.STATUS] or index in self._in_python or [*map(tuple, own.tolist())] != spans:
+            self.forget([index])
+            own[:], self._job[_MOVED] = spans, 1
+
+    def learn(self, checked: Mapping[int, Operands], inputs: Inputs) -> None:
+        """Record these, whose tensors are plain, and give them their addresses. Their state is in `inputs`."""
+        indices, heads, tensors = list(checked), [], []
+        self.forget(indices)
+        for (index, operands), place in zip(checked.items(), inputs.state_indices(checked), strict=True):
+            state = inputs.states[place] = dict(inputs.states[place])  # a scan takes no other mapping
+            own = [operands.grad, inputs.params[index], *map(state.__getitem__, operands.state)]
+            tensors.append(list(zip([0, 0, *map(_id, operands.state)], own, strict=True)))
+            heads.append((Status.NEW, place, 0, len(own)))
+            if self._native is None:
+                descriptions, extents = [*map(_described, own)], [*map(layout.extent, own)]
+                self._in_python[index] = _Known(place, len(state), [*operands.state], descriptions, extents, [])
+        width = max(map(len, tensors))
+        self._reserve(width, TensorField.DIMS + 2 * max([tensor.ndim for own in tensors for _, tensor in own]))
+        if self._native is None:
+            for index in indices:
+                self._accept(index, inputs)
+        else:
+            names = [[(key, tensor.itemsize) for key, tensor in own] + [(0, 0)] * (width - len(own)) for own in tensors]
+            self._records[indices], self._tensors[indices, :width, : TensorField.ITEMSIZE + 1] = heads, names
+            self._job[ScanField.LEARNING] = 1
+            self.changed(inputs)
+            self._job[ScanField.LEARNING] = 0
+        if not self.grad_addresses[indices].all():
+            raise RuntimeError("a parameter or its state was changed during the step, which has written nothing")
+
+    def description(self, operands: Operands) -> np.ndarray | None:
+        """What it would remember of these plain tensors, but for their addresses. None without the compiled scan."""
+        if self._native is None:
+            return None
+        (guard := Guard(1)).use(self._native)
+        guard.learn({0: operands}, Inputs.of([operands]))
+        guard._tensors[0, :, TensorField.ADDRESS] = 0
+        found: np.ndarray = guard._tensors[0, : 2 + len(operands.state)]
+        return found
+
+    def confirm(self, descriptions: Mapping[int, np.ndarray], inputs: Inputs) -> list[int]:
+        """Give these the descriptions of other tensors. Returns those whose parameter and gradient match."""
+        if self._native is None:
+            return []
+        self._reserve(*map(max, zip(*{each.shape for each in descriptions.values()}, strict=True)))
+        stateless = Inputs(inputs.params, [None] * len(inputs.grads), inputs.params, [{}] * len(inputs.grads))
+        stateless.indices, indices = inputs.indices, np.fromiter(descriptions, np.intp, len(descriptions))
+        self._tensors[indices] = 0  # an earlier parameter may have had more tensors there
+        for index, each in descriptions.items():
+            self._tensors[index, : len(each), : each.shape[1]], stateless.grads[index] = each, inputs.grads[index]
+        self._records[indices] = _KNOWN, 0, 0, 2
+        self._records[indices, _STATE_INDEX] = indices
+        accepted = self.grad_addresses.copy()  # this scan sees no gradient at the other indices
+        others = set(self.changed(stateless))
+        self.grad_addresses[:] = accepted
+        if others:
+            self.forget(list(others))
+        return [index for index in descriptions if index not in others]
+
+    def expect_state(self, descriptions: Mapping[int, np.ndarray], inputs: Inputs) -> None:
+        """Let confirmed parameters, whose state is now in `inputs`, be compared with their whole descriptions."""
+        pairs = zip(inputs.state_indices(descriptions), map(len, descriptions.values()), strict=True)
+        self._records[list(descriptions)] = [(_KNOWN, place, count - 2, count) for place, count in pairs]
+
+    def _accept(self, index: int, inputs: Inputs) -> bool:
+        known, param = self._in_python.get(index), inputs.params[index]
+        if known is None or known.state_index >= len(inputs.owners) or inputs.owners[known.state_index] is not param:
+            return False
+        if not isinstance(state := inputs.states[known.state_index], dict) or len(state) != known.state_length:
+            return False
+        tensors: list[Any] = [inputs.grads[index], param, *map(state.get, known.keys)]
+        if [*map(_described, tensors)] != known.descriptions:
+            return False
+        addresses = []
+        for tensor, extent in zip(tensors, known.extents, strict=True):
+            if extent and tensor.storage_offset() * tensor.itemsize + extent > tensor.untyped_storage().nbytes():
+                return False
+            addresses.append(tensor.data_ptr() if extent else EMPTY)  # which gives copy-on-write memory a copy
+        if not all(addresses):
+            return False
+        if (own := addresses[1:]) != known.addresses:
+            self.addresses[index, : len(own)], self._extents[index, : len(own)] = own, known.extents[1:]
+            known.addresses[:], self._job[_MOVED] = own, 1
+        self.grad_addresses[index] = addresses[0]
+        inputs.accepted_params.append(param)
+        inputs.accepted_state += tensors[2:]
+        return True
+
+
+def can_guard(operands: Operands) -> bool:
+    return all(map(layout.is_addressable, (operands.param, operands.grad, *operands.state.values())))
+
+
+def _described(tensor: torch.Tensor) -> object:
+    return layout.is_plain(tensor) and (tensor.dtype, tensor.device, tensor.shape, tensor.stride())
+
+
+def _id(key: str) -> int:
+    key = sys.intern(str(key))
+    _keys[id(key)] = key
+    return id(key)
+
+
+def _resized(old: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    new, common = np.zeros(shape, old.dtype), tuple(map(slice, map(min, shape, old.shape)))
+    new[common] = old[common]
+    return new

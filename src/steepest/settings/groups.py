@@ -1,0 +1,126 @@
+"""Checks a parameter group, and makes a pipeline of it."""
+
+import difflib
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from steepest.compiler import fields, holds
+from steepest.compiler.clipping import Clipping
+from steepest.compiler.pipeline import ROUNDINGS, Pipeline
+from steepest.compiler.tracing import Settings
+from steepest.formats.codecs import QUANTIZED, WIDTHS
+from steepest.rules import Rule, checks
+from steepest.settings.options import OF_ALL_GROUPS, SWITCHES, TABLE, Group, value_of
+
+_OF_TRAINERS = ("layer_decay", "stacks", "transposes", "param_name")  # keys with a meaning, though they look like typos
+_STATE_DTYPES = (None, *reversed(WIDTHS))
+
+
+def check_groups(rule: type[Rule], groups: Sequence[Mapping[str, Any]]) -> None:
+    """Raise unless the groups' hyperparameters and options are in range, and fit together."""
+    for group in groups:
+        made = checked_rule(rule, group)
+        made._check_shapes(tuple(param.shape) for param in group["params"] if not torch.nn.parameter.is_lazy(param))
+        if made._is_lazy() and not group.get("lazy", True):
+            raise ValueError(f"{rule.__name__} is always lazy, so it cannot take lazy=False")
+        for name in (*fields.flags(rule), *SWITCHES.difference(fields.names(rule))):
+            if isinstance(group.get(name), str):
+                raise ValueError(f"{name} must be True or False, got {group[name]!r}")
+        if group["ema_decay"] is not None:
+            is_decay = lambda decay: decay is not False and 0 <= decay < 1  # noqa: E731
+            checks.require(is_decay, "at least 0 and below 1, or None", ema_decay=group["ema_decay"])
+    clipping_of(rule, groups)
+    for group in groups:
+        _check_storage(group)
+
+
+def checked_rule(rule: type[Rule], group: Mapping[str, Any]) -> Rule:
+    values = {name: fields.plain(group[name]) for name in fields.names(rule) if name in group}
+    for name in fields.numbers(rule):
+        # Python takes these for 1 and 0. False may stand for a term that is off, but not for a rate.
+        for value in given if isinstance(given := values.get(name), tuple) else [given]:
+            if value is True or (value is False and name == "lr"):
+                raise ValueError(f"{name} must be a number, got {value}")
+    return rule(**values)
+
+
+def warn_of_typos(rule: type[Rule], group: Mapping[str, Any], known: Iterable[str]) -> None:
+    """A group may have keys of its user's own, also ours with a further word. But nearly ours is hardly meant."""
+    ours = {*known, *fields.names(rule), *TABLE, "params", "param_names"}
+    for key in [key for key in group if key not in ours and isinstance(key, str)]:
+        others = [name for name in ours if f"_{name}_" not in f"_{key}_" and key not in _OF_TRAINERS]
+        for near in difflib.get_close_matches(key.strip().lower(), others, n=1, cutoff=0.8):
+            warnings.warn(f"steepest makes no use of a group's key {key!r}; did you mean {near!r}?", stacklevel=4)
+
+
+def _check_storage(group: Mapping[str, Any]) -> None:
+    if group["state_dtype"] not in _STATE_DTYPES:
+        raise ValueError(f"state_dtype must be one of {_STATE_DTYPES}, got {group['state_dtype']!r}")
+    if group["rounding"] not in ROUNDINGS:
+        raise ValueError(f"rounding must be one of {ROUNDINGS}, got {group['rounding']!r}")
+    compact = group["state_dtype"] in (torch.bfloat16, *QUANTIZED)
+    if group["differentiable"] and (group["state_dtype"] in QUANTIZED or group["rounding"] == "compensated"):
+        raise ValueError(
+            "differentiable=True cannot pass a gradient through int8 or int4 state, or compensated rounding"
+        )
+    if compact and any(param.is_complex() for param in group["params"]):
+        raise ValueError(
+            f"state_dtype={group['state_dtype']} has no complex form: give complex parameters a group without it"
+        )
+
+
+def clipping_of(rule: type[Rule], groups: Sequence[Mapping[str, Any]], loss_scaled: bool = False) -> Clipping:
+    given = [{name: value_of(rule, group, name) for name in OF_ALL_GROUPS} for group in groups]
+    each = [Clipping.of(loss_scaled=loss_scaled, **own) for own in given]
+    first, *others = each or [Clipping()]
+    for other in others:
+        if other != first:
+            found = [tuple(getattr(clipping, name) for name in OF_ALL_GROUPS) for clipping in (first, other)]
+            raise ValueError(
+                "max_grad_norm, skip_nonfinite, skip_above and clip_by act on all gradients together, so every group "
+                f"must have the same; got {found[0]} and {found[1]}"
+            )
+    return first
+
+
+def check_effects(rule: type[Rule], groups: Sequence[Mapping[str, Any]]) -> None:
+    """Raise for an option that is on in some of a new optimizer's groups, and can take effect in none."""
+    clipping = clipping_of(rule, groups)
+    if clipping.clip_by == "tensor" and not clipping.needs_norm:
+        raise ValueError(
+            "clip_by='tensor' has nothing to judge by: pass max_grad_norm, skip_nonfinite or skip_above too"
+        )
+    warmed = [group for group in groups if "ema_warmup" in group and value_of(rule, group, "ema_warmup")]
+    if warmed and all(group["ema_decay"] is None for group in warmed):
+        raise ValueError("ema_warmup=True has no average to warm up: pass ema_decay too")
+    tables = [
+        (settings, param)
+        for group in groups
+        if value_of(rule, group, "lazy") and (settings := Settings(pipeline_of(rule, group)))
+        for param in group["params"]
+        if not torch.nn.parameter.is_lazy(param)
+    ]
+    if tables and not any(settings.can_step_rows(param) for settings, param in tables):
+        raise ValueError(f"{rule.__name__} cannot be lazy with these settings: its step needs the whole tensor")
+
+
+def pipeline_of(rule: type[Rule], group: Mapping[str, Any], clipping: Clipping | None = None) -> Pipeline:
+    given = {name: value_of(rule, group, name) for name, option in TABLE.items() if option.scope == "group"}
+    made, differentiable = fields.unchecked(rule, group), group["differentiable"]
+    pipeline = Pipeline.of(made, clipping or Clipping(), differentiable=differentiable, skippable=True, **given)
+    return holds.completed(pipeline)
+
+
+def name_of(group: Group, group_index: int, index: int) -> str:
+    names = group.get("param_names", ())
+    return f"parameter {names[index]!r}" if index < len(names) else f"parameter {index} of group {group_index}"
+
+
+def named_params(groups: Sequence[Group]) -> Iterator[tuple[str, int, torch.Tensor]]:
+    """Each parameter, after its name for messages and its group's index."""
+    for group_index, group in enumerate(groups):
+        for index, param in enumerate(group["params"]):
+            yield name_of(group, group_index, index), group_index, param
