@@ -9,6 +9,7 @@ from collections.abc import Container, Hashable, Mapping, Sequence
 import torch
 
 from steepest.backends.torch import executor, norms, pieces
+from steepest.backends.torch.pieces import Workspace
 from steepest.binding.inputs import Inputs
 from steepest.binding.launcher import Action, Batch, Launcher, Norms, Record, Sums, in_a_call, split
 from steepest.compiler.program import Program, Result
@@ -30,6 +31,7 @@ class TensorLauncher(Launcher):
         self._records, self._alone, self._has_replicas = records, alone, has_replicas
         self.bucket, self.varying = next(iter(records.values())).bucket, list(records)
         self._norms: dict[int, torch.Tensor] = {}
+        self._workspace = Workspace()
 
     def batches(self, inputs: Inputs) -> list[Batch]:
         batches, alike = list[Batch](), defaultdict[tuple[Program, int], dict[int, Record]](dict)
@@ -37,7 +39,7 @@ class TensorLauncher(Launcher):
             if inputs.grads[index] is None:
                 continue
             if index in self._alone or torch.is_grad_enabled() or not _can_join(inputs.tensors(index), record.program):
-                batches.append(_TensorBatch({index: record}, self._norms, inputs, in_place=False))
+                batches.append(_TensorBatch({index: record}, self._norms, inputs, None))
             else:
                 alike[record.program, record.group][index] = record
         for (program, _), records in alike.items():
@@ -45,7 +47,7 @@ class TensorLauncher(Launcher):
                 parts = [dict(sorted(records.items(), key=lambda x: not pieces.is_small(x[1].size, x[1].device)))]
             else:
                 parts = [*split(records, self._has_replicas, in_a_call if program.calls else pieces.in_a_stack)]
-            batches += [_TensorBatch(part, self._norms, inputs, in_place=True) for part in parts]
+            batches += [_TensorBatch(part, self._norms, inputs, self._workspace) for part in parts]
         return batches
 
     def first_actions(self, needs_norm: bool, by_tensor: bool) -> list[Action]:
@@ -81,17 +83,21 @@ def _can_join(tensors: Mapping[str, torch.Tensor], program: Program) -> bool:
 
 class _TensorBatch(Batch):
     def __init__(
-        self, records: Mapping[int, Record], norms: Mapping[int, torch.Tensor], inputs: Inputs, in_place: bool
+        self,
+        records: Mapping[int, Record],
+        norms: Mapping[int, torch.Tensor],
+        inputs: Inputs,
+        workspace: Workspace | None,
     ) -> None:
         first = next(iter(records.values()))
         program, device, geometry = first.program, first.device, first.geometry
         super().__init__(program, records, program.must_wait(bool(geometry and geometry.is_sharded)))
-        self._norms, self._in_place, self.lead = norms, in_place, (len(records),) if len(records) > 1 else ()
+        self._norms, self._workspace, self.lead = norms, workspace, (len(records),) if len(records) > 1 else ()
         self._seeds: int | torch.Tensor = first.seed
         if self.lead:
             seeds = torch.tensor([record.seed for record in records.values()], dtype=torch.int32, device="cpu")
             self._seeds = seeds.to(device, non_blocking=takes_at_once(device))
-        is_packed = in_place and program.is_elementwise
+        is_packed = workspace and program.is_elementwise
         self._pieces = pieces.of([*map(inputs.tensors, records)], program.passes[0]) if is_packed else None
 
     def passes(self, start: int, stop: int) -> list[Action]:
@@ -114,20 +120,24 @@ class _TensorBatch(Batch):
 
     def _begun(self, start: int, stop: int, params: Sequence[pieces.Tensors], inputs: Inputs) -> executor.Run:
         """Run all but the last of these passes, and the prologue of that one. So far nothing has been written."""
-        values, stacks = self.values(inputs), dict[str, torch.Tensor]()
-        if not self._in_place:
+        values, stacks, workspace = self.values(inputs), dict[str, torch.Tensor](), self._workspace
+        if not self._workspace:
             params = [{x.name: layout.as_real(params[0][x.name]) for x in self.program.buffers}]
         if torch.is_grad_enabled():  # the backward pass needs the values that are about to be overwritten
             params = [{name: tensor.clone() for name, tensor in params[0].items()}]
         norms = [self._norms[index] for index in self.indices] if self._norms else []
         hyperparameters, whole = inputs.settings[self.group].hyperparameters, self.geometry.whole
         given = executor.Given(
-            params, values, hyperparameters, inputs.shared, self._seeds, norms, whole, self.device, self._in_place
+            params, values, hyperparameters, inputs.shared, self._seeds, norms, whole, self.device, self._workspace
         )
         for index in range(start, stop):
             pass_ = self.program.passes[index]
             shape = pass_.domain.shape(params[0][GRAD].shape)
-            piece = pieces.Stack(len(params), shape, stacks) if self.lead else pieces.Single(0, shape)
+            piece = (
+                pieces.Stack(len(params), shape, stacks, workspace)
+                if workspace and self.lead
+                else pieces.Single(0, shape)
+            )
             run = executor.Run(pass_, self._pieces or [piece], given)
             if index < stop - 1:
                 run.finish()

@@ -17,7 +17,7 @@ import torch
 from steepest import internals
 from steepest.backends.table import REDUCED_DIMS
 from steepest.backends.torch import operations, schedule
-from steepest.backends.torch.pieces import Copies, Piece, Tensors
+from steepest.backends.torch.pieces import Copies, Piece, Tensors, Workspace
 from steepest.tensors.devices import moved, widest_float
 from steepest.trace import reductions
 from steepest.trace.graph import NIBBLES, Buffer, Kind, Level, Node, Value
@@ -35,7 +35,7 @@ class Given(NamedTuple):
     norms: Sequence[torch.Tensor]  # of each gradient, if the pass asks for them
     whole: Sequence[int]  # the shape of a whole parameter, likewise
     device: torch.device
-    in_place: bool  # if not, it has one parameter, and writes to no tensor
+    workspace: Workspace | None  # None: it has one parameter, and writes to no tensor
 
 
 @dataclass
@@ -45,11 +45,12 @@ class _Visit:
     piece: Piece
     old: Mapping[Buffer, torch.Tensor] | None = None
     values: dict[Node, Value] = field(default_factory=dict)
+    temporaries: dict[int, torch.Tensor] = field(default_factory=dict)
     copies: list[Copies] | None = None  # they may be made twice
 
 
 class Run:
-    """Making it computes the prologue. Unless it is `in_place`, the new weights and state are left in `results`."""
+    """Making it computes the prologue. Without a workspace, the new weights and state are left in `results`."""
 
     def __init__(self, pass_: Pass, pieces: Sequence[Piece], given: Given) -> None:
         self._pass, self._pieces, self._given, self._device = pass_, pieces, given, given.device
@@ -72,7 +73,7 @@ class Run:
             self._coefficients[node] = values[node].to(self._dtype) if is_floats else values[node]
         on_host = frozenset(node for node, x in self._coefficients.items() if not isinstance(x, torch.Tensor))
         zeros = frozenset(node for node in on_host if not self._coefficients[node])
-        self._schedule = schedule.of(pass_, on_host, zeros, given.in_place)
+        self._schedule = schedule.of(pass_, on_host, zeros, given.workspace is not None)
         self._visits = [_Visit(piece) for piece in reversed(pieces)]
 
     def finish(self) -> None:
@@ -126,7 +127,7 @@ class Run:
         buffers = [*self._pass.streams, *self._pass.copies, *self._pass.copies.values()]
         old = {x: piece.read(params, x) if x.name in params[0] else values.get(x.name) for x in buffers}
         found = {buffer: tensor for buffer, tensor in old.items() if tensor is not None}
-        if self._given.in_place and grad in found and self._pass.stage == LAST:
+        if self._given.workspace and grad in found and self._pass.stage == LAST:
             address, *others = map(internals.storage_id, [found[grad], *(found[x] for x in found if x != grad)])
             if address in others:  # it must outlast the first write
                 found[grad] = found[grad].clone()
@@ -141,7 +142,7 @@ class Run:
         old = visit.old
         for node, operation, out, freed in self._schedule.steps:
             if node not in values and operation.function:
-                target = old[out] if isinstance(out, Buffer) else None if out is None else values[out]
+                target = old[out] if isinstance(out, Buffer) else None if out is None else self._temporary(out, visit)
                 call = operation.bound([values[arg] for arg in operation.args], target)
                 # In one native call, since an operation in place must not be repeated after an interrupt.
                 values.update(zip([node], itertools.starmap(call, [()]), strict=True))
@@ -151,8 +152,16 @@ class Run:
         new = {buffer: values[node] for buffer, node in self._schedule.results.items()}
         if self._pass.stage == LAST:
             return self._stores(new | {target: old[source] for target, source in self._pass.copies.items()}, visit, old)
-        self._leave(new, piece, old)
+        self._leave(new, piece)
         return []
+
+    def _temporary(self, number: int, visit: _Visit) -> torch.Tensor:
+        if number not in visit.temporaries:
+            assert self._given.workspace
+            kept = self._given.workspace.take(number, visit.piece.shape, self._dtype, self._device)
+            new = functools.partial(torch.empty, visit.piece.shape, dtype=self._dtype, device=self._device)
+            visit.temporaries[number] = new() if kept is None else kept
+        return visit.temporaries[number]
 
     def _in_body(self, node: Node, args: list[Value], piece: Piece, old: Mapping[Buffer, torch.Tensor]) -> Value:
         if node.op == "load":
@@ -166,19 +175,22 @@ class Run:
             args = [piece.spread(x) if arg.level is Level.BLOCK else x for arg, x in zip(node.args, args, strict=True)]
         return self._tensor(node, operations.operate(node, args, self._dtype, self._device))
 
-    def _leave(self, new: Mapping[Buffer, Value], piece: Piece, old: Mapping[Buffer, torch.Tensor]) -> None:
+    def _leave(self, new: Mapping[Buffer, Value], piece: Piece) -> None:
         """What a later pass or a whole function is to read. The piece is all of the batch."""
         kinds = {each.result: each.kind for each in self._pass.reductions}
+        values, workspace = self._given.values, self._given.workspace
         for buffer, node in self._schedule.results.items():
             value = self._tensor(node, new[buffer]).expand(piece.shape)
-            if buffer not in kinds:
-                value = value.to(buffer.dtype, copy=any(new[buffer] is each for each in old.values()))
-            elif buffer.level is Level.TENSOR:
+            if buffer not in kinds:  # it may be a temporary, or be overwritten by the last pass
+                values[buffer.name] = value.to(buffer.dtype, copy=workspace is not None)
+                continue
+            if workspace and (wide := workspace.take("operand", piece.shape, self._wide, self._device)) is not None:
+                value = wide.copy_(value)
+            if buffer.level is Level.TENSOR:
                 lines = value.reshape(*self._lead, math.prod(piece.shape[len(self._lead) :]))
-                value = reductions.reduced(kinds[buffer], lines, -1).view(self._lead)
+                values[buffer.name] = reductions.reduced(kinds[buffer], lines, -1).view(self._lead)
             else:
-                value = reductions.reduced(kinds[buffer], value, REDUCED_DIMS[buffer.level])
-            self._given.values[buffer.name] = value
+                values[buffer.name] = reductions.reduced(kinds[buffer], value, REDUCED_DIMS[buffer.level])
 
     def _stores(
         self, values: Mapping[Buffer, Value], visit: _Visit, old: Mapping[Buffer, torch.Tensor]
@@ -189,7 +201,7 @@ class Run:
                 value = piece.packed(value).view(old[buffer].shape) if buffer.dtype == NIBBLES else value
                 value = operations.stored(value, old[buffer], self._skip(buffer, visit.values))
                 new[buffer] = value.clone() if any(value is each for each in old.values()) else value
-        if not self._given.in_place:
+        if not self._given.workspace:
             self.results = {x.name: new[x] for x in new} | {x.name: found[0] for x, found in self._scalars.items()}
             return []
         targets, sources = piece.way_back(params, values)

@@ -17,6 +17,7 @@ _OPERATORS |= {"neg": operator.neg, "abs": operator.abs, "and": operator.and_, "
 _IN_NUMPY: _Functions = {name: getattr(np, name) for name in ("sqrt", "exp", "log", "tanh")}
 _IN_NUMPY |= {"div": np.divide, "atan2": np.arctan2, "pow": np.float_power}  # as in a kernel, nothing raises
 _IN_TORCH: _Functions = {name: getattr(torch, name) for name in ("div", "exp", "log", "tanh", "pow", "where", "detach")}
+_IN_TORCH |= {"minimum": torch.minimum, "maximum": torch.maximum}
 _IN_TORCH |= {"sqrt": derivatives.sqrt, "atan2": derivatives.atan2, "shl": operator.lshift}
 _IN_TORCH |= {"to_bits": bits.of_float, "from_bits": bits.as_float, "to_int": bits.to_int, "to_float": bits.to_float}
 _IN_TORCH |= _OPERATORS

@@ -3,7 +3,7 @@
 import abc
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import torch
@@ -22,11 +22,30 @@ Copies: TypeAlias = tuple[list[torch.Tensor], list[torch.Tensor]]
 _PACK = 1 << 22  # elements
 _LARGEST_PACKED = {"cpu": 1 << 19}
 _SLICE = {"cpu": 1 << 18}  # what stays in the cache. Elsewhere a slice or a stack is as long as a pack
+_STACK = {"cpu": 1 << 20}
 
 
 def _span(buffer: Buffer) -> int:
     """For how many elements each value stands."""
     return BLOCK if buffer.level is Level.BLOCK else 2 if buffer.dtype == NIBBLES else 1
+
+
+class Workspace:
+    """Memory for temporaries, which is kept between steps: a CPU takes longer to fault pages in than to fill them."""
+
+    def __init__(self) -> None:
+        self._memory: dict[Hashable, torch.Tensor] = {}
+
+    def take(
+        self, key: Hashable, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor | None:
+        """The same memory for the same key. None where new memory is as good, or too much to keep."""
+        if device.type != "cpu" or not _SLICE["cpu"] // 16 < (size := math.prod(shape)) <= _STACK["cpu"]:
+            return None
+        if (found := self._memory.get((key, dtype))) is None or found.shape[0] < size:
+            with torch.inference_mode(False):  # later steps may be outside it
+                found = self._memory[key, dtype] = torch.empty(size, dtype=dtype, device=device)
+        return found[:size].view(tuple(shape))
 
 
 class Piece(abc.ABC):
@@ -100,12 +119,15 @@ class Stack(Piece):
         stacks: By the buffers' names, those that have been made. It adds to them.
     """
 
-    def __init__(self, count: int, shape: Sequence[int], stacks: dict[str, torch.Tensor]) -> None:
+    def __init__(self, count: int, shape: Sequence[int], stacks: dict[str, torch.Tensor], workspace: Workspace) -> None:
+        self._workspace = workspace
         self.shape, self.finished, self._stacks, self._one = (count, *shape), range(count), stacks, Single(0, shape)
 
     def read(self, params: Sequence[Tensors], buffer: Buffer) -> torch.Tensor:
         if buffer.name not in self._stacks:
-            self._stacks[buffer.name] = torch.stack([each[buffer.name] for each in params])
+            first = params[0][buffer.name]
+            out = self._workspace.take(buffer.name, (len(params), *first.shape), first.dtype, first.device)
+            self._stacks[buffer.name] = torch.stack([each[buffer.name] for each in params], out=out)
         return self._stacks[buffer.name] if _span(buffer) == 1 else self._in_lines(self._stacks[buffer.name])
 
     def _in_lines(self, values: torch.Tensor) -> torch.Tensor:
@@ -207,7 +229,7 @@ def is_small(size: int, device: torch.device) -> bool:
 
 def in_a_stack(size: int, device: torch.device) -> int:
     """How many parameters of that size it takes."""
-    return max(1, _SLICE.get(device.type, _PACK) // max(1, size))
+    return max(1, _STACK.get(device.type, _PACK) // max(1, size))
 
 
 def of(params: Sequence[Tensors], pass_: Pass) -> list[Piece]:

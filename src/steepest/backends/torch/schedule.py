@@ -1,12 +1,16 @@
 """A pass's body in few tensor operations and few new tensors, since each operation is a pass over memory."""
 
 import functools
+import itertools
+import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
+from steepest.backends.torch.operations import as_tensor
 from steepest.trace import graph
 from steepest.trace.graph import Buffer, Kind, Level, Node, Value
 from steepest.trace.passes import LAST, Pass, kept_with_pass
@@ -14,6 +18,7 @@ from steepest.trace.passes import LAST, Pass, kept_with_pass
 Function = Callable[..., torch.Tensor]
 _LARGEST_FACTOR = torch.finfo(torch.float32).max  # that torch takes as a keyword
 _PLAIN: dict[str, Function] = {name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "sqrt")}
+_PLAIN |= {"minimum": torch.minimum, "maximum": torch.maximum}
 
 
 class Operation(NamedTuple):
@@ -25,6 +30,8 @@ class Operation(NamedTuple):
     def bound(self, args: list[Value], out: torch.Tensor | None) -> Callable[[], torch.Tensor]:
         """It runs no Python, so Ctrl-C cannot split it."""
         assert self.function is not None
+        if self.function in (torch.minimum, torch.maximum) and not isinstance(args[1], torch.Tensor):
+            args[1] = as_tensor(self.args[1], args[1], args[0].dtype, args[0].device)
         if self.keyword is None:
             return functools.partial(self.function, *args, out=out)
         factor = self.sign * (1 if isinstance(args[-1], torch.Tensor) else args.pop())
@@ -36,7 +43,7 @@ class Operation(NamedTuple):
 class Step(NamedTuple):
     node: Node
     operation: Operation
-    out: Node | Buffer | None  # a spent value whose tensor takes the result, or the buffer that is to hold it
+    out: Buffer | int | None  # the buffer that is to hold the result, or the number of a temporary that is free
     freed: Sequence[Node]
 
 
@@ -63,20 +70,24 @@ class Schedule:
             if arg not in kept
         }
         viewed = {node.args[0] for node in nodes if node.op == "to_bits"}
-        spare = {node for node, operation in self._operations.items() if operation.function} - viewed
         homes = {node: buffer for buffer, node in self.results.items() if _is_plain(buffer, node, pass_)}
         read = {node.detail: node for node in nodes if node.op == "load"}
-        self.steps, spent = [], set[Node]()
+        self.steps, spent, taken = [], set[Node](), dict[Node, int]()
         for node, operation in self._operations.items():
             freed = [arg for arg in dict.fromkeys(operation.args) if last.get(arg) is node]
             spent.update(set(freed) - viewed)
-            is_home = node in homes and (homes[node] not in read or read[homes[node]] in spent)
-            out = homes[node] if is_home else next(filter(spare.__contains__, freed), None)
-            self.steps.append(Step(node, operation, out if operation.function and in_place else None, freed))
+            out: Buffer | int | None = None
+            if operation.function and in_place:
+                used = {number for each, number in taken.items() if each not in spent}
+                if node in homes and (homes[node] not in read or read[homes[node]] in spent):
+                    out = homes[node]
+                else:
+                    out = taken[node] = next(number for number in itertools.count() if number not in used)
+            self.steps.append(Step(node, operation, out, freed))
 
     def _decided(self, pass_: Pass, zeros: frozenset[Node]) -> Mapping[Buffer, Node]:
         """The results, without the choices that the host can make, and the terms that a setting turns off."""
-        own = {node: node for node in pass_.body}
+        own, levels = {node: node for node in pass_.body}, dict[Node, int]()
         for node in filter(_varies, pass_.body):
             args = tuple([own[arg] for arg in node.args])
             if node.op == "where" and args[0] in self._on_host:
@@ -85,9 +96,11 @@ class Schedule:
             if node.op == "add" and args[1] in zeros and args[1].op != "constant":
                 own[node] = args[0]
                 continue
-            own[node] = Node(node.op, args, node.kind, node.level, node.detail)
-            level = node.detail.level if node.op == "load" else node.level
-            if level is Level.ELEMENT and not (args and self._full.isdisjoint(args)):
+            extreme = _extreme(node) if node.op == "where" and node.kind is Kind.FLOAT else None
+            own[node] = Node(extreme or node.op, args[1:] if extreme else args, node.kind, node.level, node.detail)
+            level = node.detail.level if node.op == "load" else 0 if args else node.level
+            levels[own[node]] = functools.reduce(operator.or_, [levels.get(arg, 0) for arg in own[node].args], level)
+            if node.level is Level.ELEMENT and levels[own[node]] == Level.ELEMENT:
                 self._full.add(own[node])
         stores = {buffer: own[node] for buffer, node in pass_.stores.items() if buffer.level > Level.TENSOR}
         return stores | {each.result: own[each.operand] for each in pass_.reductions}
@@ -95,14 +108,15 @@ class Schedule:
     def _operation(self, node: Node) -> Operation:
         has_blocks = any(arg.level is Level.BLOCK for arg in node.args)
         if (
-            node.op not in _PLAIN
+            node not in self._full
+            or node.op not in _PLAIN
             or node.kind is not Kind.FLOAT
             or has_blocks
             or (node.op == "sqrt" and not self._in_place)
         ):
             return Operation(None, node.args)
-        orders = [node.args, node.args[::-1]] if node.op in ("add", "mul") else [node.args]
-        orders = [args for args in orders if args[0] in self._full]
+        orders = [node.args, node.args[::-1]] if node.op not in ("sub", "div") else [node.args]
+        orders = [args for args in orders if _varies(args[0])]
         orders.sort(key=lambda args: not self._full.issuperset(args[-1].args))  # a term of two tensors saves more
         for base, term in orders if node.op in ("add", "sub") else ():
             if self._is_only(term, torch.mul, torch.div):
@@ -129,6 +143,18 @@ class Schedule:
 
 
 of = kept_with_pass(Schedule)
+
+
+def _extreme(where: Node) -> str | None:
+    """Whether it is a `"minimum"` or a `"maximum"`, which takes a tenth of the time of comparing and choosing."""
+    test, a, b = where.args
+    if test.op == "or" and test.args[1].op == "ne" and all(arg is a for arg in test.args[1].args):
+        test = test.args[0]
+    elif a.op != "constant" or math.isnan(a.detail):  # then a NaN in `a` would not win
+        return None
+    if test.op not in ("gt", "lt") or {*map(id, test.args)} != {id(a), id(b)}:
+        return None
+    return "maximum" if (test.op == "gt") == (test.args[0] is a) else "minimum"
 
 
 def _is_plain(buffer: Buffer, node: Node, pass_: Pass) -> bool:
