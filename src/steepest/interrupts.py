@@ -51,6 +51,10 @@ def postponing() -> Iterator[None]:
         raise held[0]
 
 
+def is_postponing() -> bool:
+    return _postponed.interrupts is not None
+
+
 def postpone(interrupt: BaseException) -> bool:
     """Whether `postponing` has taken it, so that the caller must go on."""
     if (held := _postponed.interrupts) is None or held:

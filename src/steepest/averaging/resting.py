@@ -64,7 +64,7 @@ class Resting:
             }
             _count(inputs.settings, actions.skips() if left else None, left.values(), states)
         self._seen = None if inputs.has_new_average else self._seen
-        if len(indices) == len(grads) and (seen := (members, len(states))) != self._seen:
+        if inputs.only is None and (seen := (members, len(states))) != self._seen:
             self._agree(inputs.settings, members, states)
             self._seen = seen
 

@@ -4,7 +4,7 @@ import abc
 import ctypes
 import itertools
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -18,6 +18,10 @@ SIZE, FIRST_CHUNK, HYPERPARAMETERS, SEED, ADDRESSES = range(5)
 EMPTY = 64
 """Stands for the address of a gradient without elements, because 0 means that there is none."""
 REDUCED_DIMS = {Level.ROW: -1, Level.COLUMN: -2}
+
+
+Action = Callable[[object], None]
+"""Takes a ticket. A second call with the same one repeats no store that has been made."""
 
 
 class Axis(NamedTuple):
@@ -113,23 +117,23 @@ class Launcher(abc.ABC):
         return self.norms.data_ptr() + 8 * (self.starts[batch] - self.starts[0])
 
     def measure_each(self) -> None:
-        """After `measure`: write the L2 norm of each gradient to `norms`."""
+        """After the norm: write the L2 norm of each gradient to `norms`."""
         squares, chunks = self.measured()
         if chunks is not self._lengths[0]:
             self._lengths = chunks, torch.from_numpy(chunks).to(squares.device, non_blocking=True)
         torch.sqrt(torch.segment_reduce(squares, "sum", lengths=self._lengths[1], unsafe=True), out=self.norms)
 
     @abc.abstractmethod
-    def measure(self, ticket: object) -> None:
-        """Write the L2 norm of all the gradients to `shared[0]`."""
+    def bind_norm(self) -> Action:
+        """The action that writes the L2 norm of all the gradients to `shared[0]`."""
 
     @abc.abstractmethod
     def measured(self) -> tuple[torch.Tensor, np.ndarray]:
-        """Each chunk's sum of squares from the last `measure`, and how many chunks each record has."""
+        """Each chunk's sum of squares from the last norm, and how many chunks each record has."""
 
     @abc.abstractmethod
-    def run(self, batch: int, start: int, stop: int, ticket: object) -> None:
-        """Run these launches of a batch. A second call with the same `ticket` repeats no store that has been made."""
+    def bind(self, batch: int, start: int, stop: int) -> Action:
+        """The action that runs these launches of a batch. The launcher must outlive it."""
 
     @abc.abstractmethod
     def readdress(self, batch: int, launch: int, addresses: Mapping[Buffer, Sequence[int]]) -> None:

@@ -32,6 +32,8 @@ class Inputs:
         settings: Of each group.
     """
 
+    only: int | None = None  # the index of the one parameter that is to be stepped
+
     def __init__(
         self,
         params: list[Any],
@@ -41,13 +43,17 @@ class Inputs:
         settings: Sequence[Settings] = (),
     ) -> None:
         self.params, self.grads, self.owners, self.states, self.settings = params, grads, owners, states, settings
-        self.indices = range(len(params))  # those that may have a gradient
         self.accepted_params: list[torch.Tensor] = []  # by the guard
         self.accepted_state: list[torch.Tensor] = []  # alive until the step ends, whatever another thread does
         self.operands: dict[int, Operands] = {}  # of those that cannot be guarded, and of gathered rows
         self.sparse: dict[int, SparseGrad] = {}  # of the tables that are stepped by rows
         self.shared: list[Value] = [0.0, 1.0, 0.0]  # a `GradSummary`, then the totals, then the shared slots
         self.scratch: dict[object, Any] = {}  # by the action or the batch that it belongs to
+
+    @property
+    def indices(self) -> range:
+        """Those that may have a gradient."""
+        return range(len(self.params)) if self.only is None else range(self.only, self.only + 1)
 
     @classmethod
     def of(cls, operands: Sequence[Operands], settings: Sequence[Settings] = ()) -> "Inputs":
@@ -102,8 +108,8 @@ class Inputs:
         """Those of these parameters that are plain tensors, and are still to get their first state."""
         return []
 
-    def start(self, indices: Iterable[int]) -> None:
-        """Make the first state of such parameters, which are known to fit."""
+    def start(self, kinds: Mapping[int, object]) -> None:
+        """Make the first state of such parameters, which are known to fit. Those of one kind are alike."""
 
     def commit(self) -> None:
         """Keep the state that has been made, and show it in `owners` and `states`."""

@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-import importlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from typing import cast
 
 import numpy as np
@@ -51,8 +51,7 @@ class KernelLauncher(Launcher):
     ) -> None:
         (backend, _, _, mode), _, device, _, _, self.bucket, _, _ = next(iter(records.values()))
         self._is_sparse = mode is SparseMode.ROWS
-        # Imported on first use: LLVM and Triton are slow to load, and Triton may be missing.
-        cls = importlib.import_module(f"steepest.backends.{backend}.{'sparse_' * self._is_sparse}launcher").Launcher
+        cls = _native_launcher(backend, self._is_sparse)
         by_program: dict[tuple[Program, int], dict[int, Record]] = defaultdict(dict)
         for index, record in records.items():
             by_program[record.program, len(record.geometry.dims) if record.geometry else 0][index] = record
@@ -66,7 +65,6 @@ class KernelLauncher(Launcher):
         coupled = max([len(program.totals) + len(program.shared_stores) for program, _ in by_program])
         shared = torch.zeros(len(GradSummary._fields) + coupled, dtype=torch.float64, device=device)
         self._native: table.Launcher = cls([each.batch for each in self._tables], starts[-1], shared)
-        self._shared = shared.unbind()
         self._grads, self._places, self._run = grads, np.array(self._indices), None
         if self._indices == list(range(first := self._indices[0], stop := first + len(records))):
             self._run = self._native.grads.data, grads[first:stop].data  # NumPy is slow to copy a few
@@ -90,14 +88,14 @@ class KernelLauncher(Launcher):
 
     def batches(self, inputs: Inputs) -> list[Batch]:
         batches = [_KernelBatch(self._native, number, each, inputs) for number, each in enumerate(self._tables)]
-        return [batch for batch in batches if batch.active]
+        return [batch for batch in batches if batch.active or not batch.program.calls]
 
     def set_hyperparameters(self, hyperparameters: Sequence[Value]) -> None:
         self._native.set_hyperparameters(hyperparameters)
 
     def first_actions(self, needs_norm: bool, by_tensor: bool) -> list[Action]:
-        actions: list[Action] = [self._take, self._native.measure, lambda _: self._native.measure_each()]
-        return actions[: 1 + needs_norm + by_tensor]
+        norms: list[Action] = [self._native.bind_norm()] if needs_norm else []
+        return [self._take, *norms, *[lambda _: self._native.measure_each()] * by_tensor]
 
     def _take(self, inputs: Inputs) -> None:
         if self._run:
@@ -109,7 +107,7 @@ class KernelLauncher(Launcher):
             cast(sparse_rows.Launcher, self._native).take(found.rows.words() if found else sparse_rows.NO_WORDS)
 
     def norm(self) -> torch.Tensor:
-        return self._shared[0]
+        return self._native.shared[0]
 
     def norms(self, by_tensor: bool) -> Norms:
         if not by_tensor:
@@ -123,12 +121,20 @@ class KernelLauncher(Launcher):
         own.copy_(torch.stack([moved(norms.get(index, zero), own.device) for index in self._indices]))
 
     def share(self, positions: Sequence[int], inputs: Inputs) -> None:
-        for position in positions if positions and positions[-1] < len(self._shared) else ():
-            target, value = self._shared[position], inputs.shared[position]
+        shared = self._native.shared
+        for position in positions if positions and positions[-1] < shared.shape[0] else ():
+            target, value = shared[position], inputs.shared[position]
             if isinstance(value, torch.Tensor):
                 target.copy_(value.reshape(()), non_blocking=not target.is_cpu)
             else:
                 target.fill_(value)
+
+
+@functools.cache
+def _native_launcher(backend: str, is_sparse: bool) -> type[table.Launcher]:
+    """Imported on first use: LLVM and Triton are slow to load, and Triton may be missing."""
+    found: type[table.Launcher] = import_module(f"steepest.backends.{backend}.{'sparse_' * is_sparse}launcher").Launcher
+    return found
 
 
 def variant(program: Program, dims: int, stores_early: bool) -> Program:
@@ -146,7 +152,9 @@ class _KernelBatch(Batch):
         super().__init__(own.program, own.records, own.must_wait)
         self._native, self._number, self._table, self.has_values = native, number, own, bool(own.program.calls)
         # The kernels leave out those without a gradient by themselves, but a whole function must not get them.
-        self.active = [x for x, i in enumerate(self.indices) if not own.program.calls or inputs.grads[i] is not None]
+        self.active = [
+            x for x, i in enumerate(self.indices if own.program.calls else ()) if inputs.grads[i] is not None
+        ]
         self.lead = (len(self.active),) if own.program.calls and len(self.indices) > 1 else ()
 
     def passes(self, start: int, stop: int) -> list[Action]:
@@ -155,7 +163,7 @@ class _KernelBatch(Batch):
         for index, pass_ in enumerate(self.program.passes[start:stop], start):
             if buffers := {x: late[x.name] if x in pass_.stores else None for x in pass_.buffers if x.name in late}:
                 actions.append(functools.partial(self._address, index, buffers))
-        return [*actions, functools.partial(self._native.run, self._number, start, stop)]
+        return [*actions, self._native.bind(self._number, start, stop)]
 
     def _address(self, index: int, buffers: Mapping[Buffer, Buffer | None], inputs: Inputs) -> None:
         """Give a pass the results that it reads, and memory for the arguments that it writes."""

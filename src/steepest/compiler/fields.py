@@ -30,19 +30,13 @@ def names(cls: type) -> tuple[str, ...]:
 
 
 @_cached
-def flags(cls: type) -> frozenset[str]:
-    """The fields that are switches, whatever a caller passes for them."""
-    return frozenset(field.name for field in dataclasses.fields(cls) if _is_switch(field))
+def flags(cls: type) -> dict[str, bool | None]:
+    """The fields that are switches, whatever a caller passes for them. None is a value only where it is the default."""
+    return {field.name: field.default for field in dataclasses.fields(cls) if _is_switch(field)}  # type: ignore[misc]
 
 
 def _is_switch(field: "dataclasses.Field[Any]") -> bool:
     return isinstance(field.default, bool) or (field.default is None and str(field.type) == "bool | None")
-
-
-@_cached
-def _undecided(cls: type) -> frozenset[str]:
-    """The switches for which None is a value of its own."""
-    return frozenset(field.name for field in dataclasses.fields(cls) if _is_switch(field) and field.default is None)
 
 
 @_cached
@@ -80,12 +74,12 @@ def check_rule(rule: object) -> None:
 
 def unchecked(cls: type[T], values: Mapping[str, Any]) -> T:
     """A dataclass built without its checks, which a traced value cannot take and a step has no time for."""
-    record, switches, set_field = object.__new__(cls), flags(cls), object.__setattr__
-    defaults = optional(cls)
+    record, defaults, set_field = object.__new__(cls), optional(cls), object.__setattr__
     for name in names(cls):
-        value = values.get(name, defaults[name]) if name in defaults else values[name]
-        is_switch = name in switches and (value is not None or name not in _undecided(cls))
-        set_field(record, name, bool(value) if is_switch else value)
+        set_field(record, name, values[name] if name in values else defaults[name])
+    for name, default in flags(cls).items():
+        if type(value := values.get(name, default)) is not bool and not (value is None is default):
+            set_field(record, name, bool(value))
     return record
 
 
@@ -109,7 +103,10 @@ def split(value: Any, numbers: list[Value]) -> Hashable:
     if cls is tuple:
         return tuple([split(entry, numbers) for entry in value])
     if dataclasses.is_dataclass(cls):
-        return _Record(cls, tuple([split(getattr(value, x.name), numbers) for x in dataclasses.fields(value)]))
+        own = (
+            [field.name for field in dataclasses.fields(value)] if torch.compiler.is_dynamo_compiling() else names(cls)
+        )
+        return _Record(cls, tuple([split(getattr(value, name), numbers) for name in own]))
     if isinstance(value, torch.Tensor):
         if value.numel() != 1:
             raise ValueError(f"a hyperparameter must be one number, got a tensor of shape {tuple(value.shape)}")

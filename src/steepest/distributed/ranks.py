@@ -44,7 +44,7 @@ class Ranks:
     def of(params: Sequence[torch.Tensor], norm_group: Any) -> "Ranks | None":
         """None where this process has all there is."""
         norm_group = fsdp.norm_group(params) if norm_group is None else norm_group
-        return Ranks(params, norm_group) if norm_group is not None or any(map(shards.is_sharded, params)) else None
+        return Ranks(params, norm_group) if norm_group is not None or shards.sharded_indices(params) else None
 
     def bucket(self, param: torch.Tensor) -> int:
         return self._buckets[_pieces(param)]

@@ -20,6 +20,8 @@ def is_sharded(tensor: object) -> bool:
 
 def sharded_indices(params: Sequence[object]) -> dict[int, None]:
     """In order, since every rank must make the same collective calls."""
+    if {*map(type, params)} <= {*layout.PLAIN_TYPES}:
+        return {}
     return dict.fromkeys(index for index, param in enumerate(params) if is_sharded(param))
 
 

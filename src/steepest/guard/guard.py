@@ -19,7 +19,7 @@ from steepest.guard.records import RecordField, ScanField, Status, TensorField
 from steepest.tensors import layout
 
 Scan = Callable[..., None]
-_START, _STOP, _CHANGED_COUNT, _MOVED = ScanField.START, ScanField.STOP, ScanField.CHANGED_COUNT, ScanField.MOVED
+_ONLY, _CHANGED_COUNT, _MOVED = int(ScanField.ONLY), int(ScanField.CHANGED_COUNT), int(ScanField.MOVED)
 _KNOWN, _STATE_INDEX = int(Status.KNOWN), int(RecordField.STATE_INDEX)  # NumPy is slow to take an enum
 _USUAL_TENSORS, _USUAL_NDIM = 5, 2  # the records grow if a parameter has more
 _keys: dict[int, str] = {}  # of all states, by their ids, which the records hold
@@ -39,7 +39,7 @@ class _Known(NamedTuple):
 class Guard:
     """Has a record for each index. Its scan is in Python until it is given the compiled one."""
 
-    def __init__(self, count: int = 0) -> None:
+    def __init__(self, count: int) -> None:
         self._native: Scan | None = None
         self._in_python: dict[int, _Known] = {}
         self._job = array.array("q", bytes(8 * len(ScanField)))
@@ -60,11 +60,12 @@ class Guard:
         self._tensors, self._job[ScanField.TENSORS] = tensors, address_of(tensors)
         _, self._job[ScanField.TENSORS_IN_RECORD], self._job[ScanField.TENSOR_LENGTH] = tensors.shape
 
-    def resize(self, count: int) -> None:
+    def resized(self, count: int) -> "Guard":
         """`grad_addresses` may then be another array."""
         if count != len(self._records):
             self._set_records(_resized(self._records, (count, len(RecordField))))
             self._set_tensors(_resized(self._tensors, (count, *self._tensors.shape[1:])))
+        return self
 
     def _reserve(self, tensors: int, fields: int = 0) -> None:
         count, old_tensors, old_fields = self._tensors.shape
@@ -94,17 +95,24 @@ class Guard:
 
     def has_moved(self) -> bool:
         """Whether any of `addresses` has changed since this was last asked."""
-        has_moved, self._job[_MOVED] = self._job[_MOVED], 0
-        return has_moved != 0
+        if not self._job[_MOVED]:
+            return False
+        self._job[_MOVED] = 0
+        return True
 
     def changed(self, inputs: Inputs) -> list[int]:
         """The indices that have a gradient and are not as recorded. The others get their addresses as they are now."""
-        job, indices = self._job, inputs.indices
+        job = self._job
         if self._native is None:
+            indices = inputs.indices
             self.grad_addresses[indices.start : indices.stop] = 0
             return [index for index in indices if inputs.grads[index] is not None and not self._accept(index, inputs)]
-        job[_START], job[_STOP], accepted = indices.start, indices.stop, (inputs.accepted_state, inputs.accepted_params)
-        self._native(self._job_address, inputs.params, inputs.grads, inputs.owners, inputs.states, *accepted)
+        job[_ONLY], held, stepped = (
+            -1 if inputs.only is None else inputs.only,
+            inputs.accepted_state,
+            inputs.accepted_params,
+        )
+        self._native(self._job_address, inputs.params, inputs.grads, inputs.owners, inputs.states, held, stepped)
         return self._changed[: job[_CHANGED_COUNT]].tolist() if job[_CHANGED_COUNT] else []
 
     def forget(self, indices: Sequence[int]) -> None:
@@ -163,7 +171,7 @@ class Guard:
             return []
         self._reserve(*map(max, zip(*{each.shape for each in descriptions.values()}, strict=True)))
         stateless = Inputs(inputs.params, [None] * len(inputs.grads), inputs.params, [{}] * len(inputs.grads))
-        stateless.indices, indices = inputs.indices, np.fromiter(descriptions, np.intp, len(descriptions))
+        stateless.only, indices = inputs.only, np.fromiter(descriptions, np.intp, len(descriptions))
         self._tensors[indices] = 0  # an earlier parameter may have had more tensors there
         for index, each in descriptions.items():
             self._tensors[index, : len(each), : each.shape[1]], stateless.grads[index] = each, inputs.grads[index]

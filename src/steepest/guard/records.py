@@ -7,8 +7,7 @@ class ScanField(enum.IntEnum):
     """The words that a scan is given, and that it answers in."""
 
     LEARNING = 0  # 1: record the records marked NEW. 0: compare those that are KNOWN
-    START = enum.auto()  # of the indices to look at
-    STOP = enum.auto()
+    ONLY = enum.auto()  # the one index to look at, or -1 for all
     RECORDS = enum.auto()  # the address of the `RecordField`s
     TENSORS = (
         enum.auto()

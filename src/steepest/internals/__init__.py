@@ -17,6 +17,7 @@ without_transforms, without_modes = torch._C._DisableFuncTorch, _python_dispatch
 set_grad_enabled, backward_pass_id = torch._C._set_grad_enabled, torch._C._current_graph_task_id
 foreach_copy_, foreach_lerp_ = torch._foreach_copy_, torch._foreach_lerp_
 foreach_mul, foreach_norm = torch._foreach_mul, torch._foreach_norm
+increment_versions = torch._C._increment_version
 assert_async, weight_norm = torch._assert_async, torch._weight_norm
 negated_view, copy_on_write = torch._neg_view, torch._lazy_clone
 is_zero_tensor, is_functional = torch.Tensor._is_zerotensor, torch._is_functional_tensor

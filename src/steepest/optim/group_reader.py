@@ -16,7 +16,7 @@ from steepest.compiler.tracing import Settings
 from steepest.rules import Rule
 from steepest.runtime.plan import Plan
 from steepest.settings import options, parsing
-from steepest.settings.groups import check_groups, checked_rule, clipping_of, pipeline_of
+from steepest.settings.groups import check_groups, checked_rule, pipeline_of
 from steepest.settings.options import Group
 from steepest.trace.graph import Value
 
@@ -39,26 +39,31 @@ class _Known:
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self._rule = settings, settings.pipeline.rule
-        self._spans: dict[str, _Span] | None = None
-        self.checked_rate = 0.0  # a schedule's rates up to this need no check, for which a small step has no time
-        shape_fields: tuple[tuple[str, Any], ...] = ()
+        self.checked_rate = 0.0  # learning rates up to this need no check, for which a small step has no time
+        self._shape_fields: tuple[tuple[str, Any], ...] = ()
         if any(slot.when or slot.shape for slot in self._rule.slots().values() if settings.table.by_shape):
             reads = self._reads(_ask_for_shapes)
-            shape_fields = tuple((name, fields.plain(getattr(self._rule, name))) for name in sorted(reads))
-        self._shape_fields = shape_fields
-        self.kernel_key = settings.kernel_key, shape_fields  # all that a row of the plan depends on
+            self._shape_fields = tuple((name, fields.plain(getattr(self._rule, name))) for name in sorted(reads))
+        self.kernel_key = settings.kernel_key, self._shape_fields  # all that a record of the plan depends on
 
     def _reads(self, ask: Callable[[Rule], object]) -> set[str]:
         rule, reads = fields.recording(type(self._rule), fields.of(self._rule))
         ask(rule)
         return reads
 
+    @functools.cached_property
     def spans(self) -> dict[str, _Span]:
-        """By the name of each field that is only an input of the kernel."""
-        if self._spans is None:
-            excluded = self._reads(lambda rule: rule.slots()) | {name for name, _ in self._shape_fields}
-            self._spans = _spans(fields.keys_of_fields(self.settings.kernel_key)[0], frozenset(excluded))
-        return self._spans
+        """By the name of each field that is an input of the kernel, and decides no shape."""
+        return _spans(fields.keys_of_fields(self.settings.kernel_key)[0], frozenset(dict(self._shape_fields)))
+
+    @functools.cached_property
+    def read_by_slots(self) -> set[str]:
+        return self._reads(lambda rule: rule.slots())
+
+    def has_slots_of(self, rule: Rule) -> bool:
+        """By identity, since a slot may hold a function or a tensor."""
+        old, new = self._rule.slots(), rule.slots()
+        return [*old] == [*new] and not any(map(is_not, old.values(), new.values()))
 
 
 class GroupReader:
@@ -105,18 +110,17 @@ class GroupReader:
         self._values, self._loss_scaled = values, loss_scaled
 
     def _follow(self, changed: Sequence[int], values: list[Any], old: list[Any], groups: Sequence[Group]) -> None:
-        outdated, unchecked = set(), []
+        outdated = set()
+        unchecked: dict[int, bool] = {}  # by group, whether slots() reads a new number
         for position in changed:
             group, field = position // len(self._keys), self._keys[position % len(self._keys)]
             known = self._known[group]
-            settings, spans = known.settings, known.spans()
-            hyperparameters: list[Value] = []
-            if field in spans and fields.split(values[position], hyperparameters) == spans[field].kernel_key:
-                if not (
-                    field == "lr" and type(rate := hyperparameters[0]) is float and 0 <= rate <= known.checked_rate
-                ):
-                    unchecked.append(group)
-                settings.set_hyperparameters(spans[field].start, hyperparameters)
+            found: list[Value] = []
+            if (span := known.spans.get(field)) and fields.split(values[position], found) == span.kernel_key:
+                is_read = field in known.read_by_slots
+                if is_read or not (field == "lr" and type(lr := found[0]) is float and 0 <= lr <= known.checked_rate):
+                    unchecked[group] = is_read or unchecked.get(group, False)
+                known.settings.set_hyperparameters(span.start, found)
             elif not _is_mutable(values[position]) and values[position] == old[position]:
                 continue  # an equal copy, as a load makes
             elif field in options.OF_ALL_GROUPS:
@@ -124,28 +128,29 @@ class GroupReader:
                 return
             else:
                 outdated.add(group)
+        for group in unchecked.keys() - outdated if unchecked else ():
+            rule = checked_rule(self._rule, groups[group] | parsing.texts_in(groups[group], self._rule, {}))
+            if unchecked[group] and not self._known[group].has_slots_of(rule):
+                outdated.add(group)
+            elif type(lr := groups[group].get("lr")) is float:
+                self._known[group].checked_rate = max(lr, self._known[group].checked_rate)
         for group in outdated:
             self._check([groups[group]])
             self._known[group] = self._build(groups[group], self._plan.clipping)
-        for group in {*unchecked} - outdated if unchecked else ():
-            checked_rule(self._rule, groups[group] | parsing.texts_in(groups[group], self._rule, {}))
-            if type(rate := groups[group].get("lr")) is float:
-                self._known[group].checked_rate = max(rate, self._known[group].checked_rate)
         if outdated:
             self._configure()
         else:
             self._plan.renew_hyperparameters()
 
     def _rebuild_all(self, groups: Sequence[Group], loss_scaled: bool) -> None:
-        self._check(groups)
-        clipping = clipping_of(self._rule, groups, loss_scaled)
+        clipping = self._check(groups, loss_scaled)
         self._known = [self._build(group, clipping) for group in groups]
         self._configure()
 
-    def _check(self, groups: Sequence[Group]) -> None:
+    def _check(self, groups: Sequence[Group], loss_scaled: bool = False) -> Clipping:
         for group in groups:
             group.update(parsing.texts_in(group, self._rule, {}))
-        check_groups(self._rule, groups)
+        return check_groups(self._rule, groups, loss_scaled)
 
     def _configure(self) -> None:
         self._plan.configure([known.settings for known in self._known], [known.kernel_key for known in self._known])

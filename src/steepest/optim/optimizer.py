@@ -185,7 +185,7 @@ class Optimizer(torch.optim.Optimizer):
             for name in options.OF_THE_MACHINE:
                 if name in param_group and param_group.pop(name) != getattr(self._stepper, name):
                     raise ValueError(f"{name} is an option of the optimizer, not of a group")
-            for device in {param.device for param in param_group["params"]}:
+            for device in {param.device for param in param_group["params"] if self._stepper.backend != "auto"}:
                 routing.check_backend(self._stepper.backend, device)
         except Exception:
             self.param_groups.pop()

@@ -40,7 +40,7 @@ class Stepper:
         self.plan = Plan(backend, warned=set(), replicas=None if replica_group is None else Axis(replica_group))
         self._groups: list[Group] = []  # as they were last read
         self._early: dict[int, Actions] = {}  # by index, those of the step under way that ran in the backward pass
-        self._last: tuple[list[Actions], list[Any]] = [], []  # those of the last step, and its parameters
+        self._last: tuple[dict[int, Actions], Actions | None, list[Any]] = {}, None, []  # the others too, and for whom
         self._reset()
         _steppers.add(self)
 
@@ -78,11 +78,10 @@ class Stepper:
             actions = plan.step(inputs)
             if self.resting:
                 self.resting.after_step(actions, members, states, inputs, self._early)
-            if only is not None:
-                self._early[inputs.indices.start] = actions
+            if inputs.only is not None:
+                self._early[inputs.only] = actions
             else:
-                early = [*map(self._early.pop, sorted(self._early))] if self._early else []
-                self._last = [*early, actions], members.params
+                self._last, self._early = (self._early, actions, members.params), {}
         except StaleMembers:
             self._reset()
             self.step(groups, states, loss_scale, found_inf, only)
@@ -113,10 +112,10 @@ class Stepper:
 
     def report(self) -> StepReport:
         with self.lock:
-            parts, params = self._last
-            if self._early and self._members:
-                parts, params = [self._early[index] for index in sorted(self._early)], self._members.params
-            return report_of([each.statistics() for each in parts], params)
+            early, last, params = (
+                (self._early, None, self._members.params) if self._early and self._members else self._last
+            )
+            return report_of([each.statistics() for each in (*map(early.get, sorted(early)), last) if each], params)
 
 
 def _after_fork() -> None:

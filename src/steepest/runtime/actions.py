@@ -67,7 +67,7 @@ class Actions:
         batches = sorted([batch for each in launchers for batch in each.batches(inputs)], key=lambda x: x.indices[0])
         self._done = dict.fromkeys(batches, 0)  # how many of its program's parts each has in the list
         waiting = [batch for batch in batches if batch.must_wait]
-        self._rounds = list(owners.deal(waiting, layout.spread))
+        self._rounds = list(owners.deal(waiting, layout.spread)) if waiting else []
         programs = _outlines(layout, inputs) if layout.ranks else {i: x.program for x in waiting for i in x.indices}
         all_reduces: list[AllReduce] = [*ShardReduction.all_of(programs, layout.ranks, waiting)] if layout.ranks else []
         if shared := SharedSlots.of(programs, layout.groups, layout.ranks, waiting, inputs):
@@ -128,12 +128,9 @@ class Actions:
                 launcher.set_hyperparameters(hyperparameters)
             self._hyperparameters = hyperparameters
             self._clipping = inputs.settings[0].clipping if inputs.settings else self._clipping
-        if self._rounds:  # one rank cannot take a step up again by itself
+        if self._rounds and not interrupts.is_postponing():  # one rank cannot take a step up again by itself
             with interrupts.postponing():
-                return self._run(inputs)
-        return self._run(inputs)
-
-    def _run(self, inputs: Inputs) -> None:
+                return self.run(inputs, hyperparameters)
         position = -1
         try:
             for position, action in enumerate(self._list):  # noqa: B007

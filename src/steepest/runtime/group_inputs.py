@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -52,6 +52,8 @@ class StaleMembers(Exception):
 class GroupInputs(Inputs):
     """Each gradient is read once, because another thread may replace it. With `only`, just that parameter's is."""
 
+    has_new_average = False
+
     def __init__(
         self,
         members: Members,
@@ -62,12 +64,11 @@ class GroupInputs(Inputs):
     ) -> None:
         params, self._members, self._groups, self._states = members.params, members, groups, states
         self._made: dict[int, tuple[int, Completed]] = {}  # by the parameter's id, after its index
-        self.has_new_average, self._is_partial = False, only is not None
         if only is None:
             Inputs.__init__(self, params, [*map(_grad, params)], [*states], [*states.values()], settings)
         else:
             Inputs.__init__(self, params, [None] * len(params), params, [None] * len(params), settings)
-            self.indices = range(index := members.indices[id(only)], index + 1)
+            self.only = index = members.indices[id(only)]
             self.grads[index], self.states[index] = only.grad, states.get(only, {})
         if members.sharded:
             self._take_local_parts()
@@ -88,7 +89,7 @@ class GroupInputs(Inputs):
         self._read_states()
 
     def _read_states(self) -> None:
-        if not (self._members.sharded or self._is_partial):
+        if not self._members.sharded and self.only is None:
             self.owners, self.states = list(self._states), list(self._states.values())
             return
         self.owners, self.states = self.params, [None] * len(self.params)
@@ -106,17 +107,23 @@ class GroupInputs(Inputs):
     def without_state(self, indices: list[int]) -> list[int]:
         params, states = self._members.params, self._states
         dense = [i for i in indices if type(params[i]) in layout.PLAIN_TYPES and params[i].layout is torch.strided]
-        return [index for index in dense if not (states.get(params[index]) or sharding.is_flattened(params[index]))]
+        return [
+            index
+            for index in dense
+            if not ((states and states.get(params[index])) or sharding.is_flattened(params[index]))
+        ]
 
-    def start(self, indices: Iterable[int]) -> None:
-        by_group = defaultdict(list)
-        for index in indices:
+    def start(self, kinds: Mapping[int, object]) -> None:
+        alike = defaultdict(list)
+        for index, kind in kinds.items():
             if id(self.params[index]) not in self._made:  # the first of its kind got its state when it was checked
-                by_group[self._members.group(index)].append(index)
-        for group, own in by_group.items():
-            started = self._maker.start([self.params[index] for index in own], self.settings[group].pipeline)
-            for index, made in zip(own, started, strict=True):
-                self._made.setdefault(id(made.param), (index, made))
+                alike[self._members.group(index), id(kind)].append(index)
+        for (group, _), indices in alike.items():
+            params = [*map(self.params.__getitem__, indices)]
+            for index, param, own in zip(
+                indices, params, self._maker.fresh(params, self.settings[group].pipeline), strict=True
+            ):
+                self._made.setdefault(id(param), (index, Completed(param, own, own, ())))
 
     def checked(self, index: int) -> Operands:
         name, group, ranks = self.name(index), self._members.group(index), self._members.ranks
@@ -150,7 +157,7 @@ class GroupInputs(Inputs):
 
     def commit(self) -> None:
         for _, (param, entries, _, obsolete) in sorted(self._made.values(), key=itemgetter(0)):  # in torch's order
-            own = self._states[param]
+            own = self._states.setdefault(param, {})
             self.has_new_average |= EMA in entries and EMA not in own
             own.update(entries)
             for key in obsolete:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -37,20 +38,22 @@ class Plan:
         replicas: As in a `Layout`.
     """
 
+    _guard: Guard
+    _sparse: sparse.SparseGrads
+
     def __init__(self, backend: str, warned: set[str], replicas: Axis | None = None) -> None:
         self._backend, self._warned, self._layout = backend, warned, Layout([], None, replicas)
         self.reset()
 
     def reset(self) -> None:
-        """Forget every record and setting."""
+        """Forget every record and setting. `arrange` must follow before a step."""
         self.settings: Sequence[Settings] = ()
         self.clipping, self._differentiable, self.is_averaged = Clipping(), False, False
         self._kernel_keys: list[Hashable] = []
         self._hyperparameters: list[Value] = []
         self._layout = Layout([], None, self._layout.replicas)
         self._records: dict[int, Record] = {}
-        self._steps: dict[range, Step] = {}  # by their indices
-        self._guard, self._sparse = Guard(), sparse.SparseGrads(self._backend)
+        self._steps: dict[int | None, Step] = {}  # by `Inputs.only`
         self._devices: set[torch.device] = set()  # of the tensors that have addresses
         self._gpu: torch.device | None = None
 
@@ -59,9 +62,10 @@ class Plan:
         groups, old = [group for group, size in enumerate(group_sizes) for _ in range(size)], self._layout.groups
         renewed = ranks or self._layout.ranks  # the buckets may be others now
         self._forget([i for i in self._records if renewed or i >= len(groups) or groups[i] != old[i]])
-        self._forget(self._sparse.modes)
+        self._forget(self._sparse.modes if old else ())
         self._layout, self._sparse = Layout(groups, ranks, self._layout.replicas), sparse.SparseGrads(self._backend)
-        self._guard.resize(len(groups))
+        self._guard = self._guard.resized(len(groups)) if old else Guard(len(groups))
+        self._devices.clear()  # so that the guard is given its scan
         self._steps.clear()
 
     def configure(self, settings: Sequence[Settings], kernel_keys: list[Hashable]) -> None:
@@ -94,14 +98,14 @@ class Plan:
             if changed := self._guard.changed(inputs):
                 self._patch(changed, inputs)
             if self._guard.has_moved():
-                self._unbind(inputs.indices)
+                self._unbind(inputs.only)
             for index in inputs.sparse:
                 self._sparse.start(index, self.settings[self._layout.groups[index]], inputs)
-            actions = (self._steps.get(inputs.indices) or self._bind(inputs)).actions(inputs)
+            actions = (self._steps.get(inputs.only) or self._bind(inputs)).actions(inputs)
             if self._gpu and is_capturing(self._gpu):
                 _keep_for_capture(actions, inputs)
             torch.clear_autocast_cache()  # its casts of the weights would outlive the step
-            torch.autograd.graph.increment_version(inputs.accepted_params)
+            internals.increment_versions(inputs.accepted_params)
             actions.run(inputs, self._hyperparameters)
             return actions
         finally:
@@ -117,20 +121,19 @@ class Plan:
             self._guard.forget(known)
             for index in known:
                 del self._records[index]
-                self._unbind(range(index, index + 1))
+                self._unbind(index)
 
-    def _unbind(self, indices: range) -> None:
-        if len(indices) > 1:
-            self._steps.clear()
-        for own in indices, range(len(self._layout.groups)):
-            self._steps.pop(own, None)
+    def _unbind(self, index: int | None) -> None:
+        """None: all."""
+        for key in [*self._steps] if index is None else (index, None):
+            self._steps.pop(key, None)
 
     def _bind(self, inputs: Inputs) -> Step:
         if self._gpu:
             refuse_capture(self._gpu)
         records = {index: self._records[index] for index in inputs.indices if index in self._records}
         starts = [*itertools.accumulate([len(group.hyperparameters) for group in self.settings], initial=0)]
-        step = self._steps[inputs.indices] = Step(records, self._guard, self._layout, starts, inputs)
+        step = self._steps[inputs.only] = Step(records, self._guard, self._layout, starts, inputs)
         if step.rerouted:
             routing.warn(inputs.name(min(step.rerouted)), SHARES_MEMORY, self._warned)
         return step
@@ -158,7 +161,7 @@ class Plan:
                 average.catch_up(inputs.state(index), inputs.params[index].detach())  # all rows will change
         if not records.items() <= self._records.items():
             self._records |= records
-            self._unbind(inputs.indices)
+            self._unbind(inputs.only)
         if guarded:
             self._guard.learn(guarded, inputs)
         for index in [index for index in checked if index not in guarded]:
@@ -170,7 +173,7 @@ class Plan:
                 self._patch(surprises, inputs)
 
     def _serve_devices(self, params: Sequence[torch.Tensor]) -> None:
-        if devices := {param.device for param in params if param.is_cpu or param.is_cuda} - self._devices:
+        if devices := {x for x in {*map(attrgetter("device"), params)} if x.type in ("cpu", "cuda")} - self._devices:
             self._devices |= devices
             self._gpu = next((device for device in self._devices if device.type == "cuda"), None)
             if self._gpu:

@@ -71,7 +71,7 @@ class SharedSlots:
         uses = [(groups[index], program) for index, program in programs.items() if program.is_coupled]
         if ranks and inputs.settings and not ranks.params:  # it has no share in a total, but the others wait for it
             uses = [(0, each) for each in [inputs.settings[0].outline((2, 2), ranks.device)] if each.is_coupled]
-        if uses and len(inputs.indices) < len(inputs.params):
+        if uses and inputs.only is not None:
             raise ValueError(coupling_problem(inputs.settings[0].pipeline.rule))
         return SharedSlots([*dict.fromkeys(uses)], ranks, batches, inputs) if uses else None
 

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
+import torch
+
 from steepest.binding.inputs import Inputs
 from steepest.binding.kernels import KernelLauncher
 from steepest.binding.launcher import Launcher, Record, Route, SparseMode
@@ -38,7 +40,7 @@ class Step:
 
         self._tables: dict[int, Route] = {}
         self._gathered: dict[int, dict[Hashable, Launcher]] = {}  # by the shape of the copies
-        by_launcher: dict[Hashable, dict[int, Record]] = defaultdict(dict)
+        by_launcher: dict[tuple[str, torch.device, int, object], dict[int, Record]] = defaultdict(dict)
         for index, record in self._records.items():
             backend, _, _, mode = record.route
             if mode is SparseMode.ROWS or mode is SparseMode.GATHERED:
@@ -55,6 +57,7 @@ class Step:
             for own in by_launcher.values()
         ]
         self._varying = [index for launcher in self._launchers for index in launcher.varying]
+        self._devices = [device for _, device, _, _ in by_launcher]
         self._key: object = None
         self._actions: Actions | None = None
 
@@ -70,7 +73,7 @@ class Step:
         ]
         key = [inputs.grads[index] is None for index in self._varying], unguarded, gathered
         if self._actions is None or key != self._key:
-            for device in {record.device for record in self._records.values()}:
+            for device in self._devices:
                 refuse_capture(device)
             self._actions = None  # the old memory goes first
             self._actions, self._key = Actions([*self._launchers, *gathered], self._layout, inputs, self._tables), key

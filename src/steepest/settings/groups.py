@@ -13,13 +13,13 @@ from steepest.compiler.pipeline import ROUNDINGS, Pipeline
 from steepest.compiler.tracing import Settings
 from steepest.formats.codecs import QUANTIZED, WIDTHS
 from steepest.rules import Rule, checks
-from steepest.settings.options import OF_ALL_GROUPS, SWITCHES, TABLE, Group, value_of
+from steepest.settings.options import OF_A_GROUP, OF_ALL_GROUPS, SWITCHES, TABLE, Group, values_of
 
 _OF_TRAINERS = ("layer_decay", "stacks", "transposes", "param_name")  # keys with a meaning, though they look like typos
 _STATE_DTYPES = (None, *reversed(WIDTHS))
 
 
-def check_groups(rule: type[Rule], groups: Sequence[Mapping[str, Any]]) -> None:
+def check_groups(rule: type[Rule], groups: Sequence[Mapping[str, Any]], loss_scaled: bool = False) -> Clipping:
     """Raise unless the groups' hyperparameters and options are in range, and fit together."""
     for group in groups:
         made = checked_rule(rule, group)
@@ -32,9 +32,8 @@ def check_groups(rule: type[Rule], groups: Sequence[Mapping[str, Any]]) -> None:
         if group["ema_decay"] is not None:
             is_decay = lambda decay: decay is not False and 0 <= decay < 1  # noqa: E731
             checks.require(is_decay, "at least 0 and below 1, or None", ema_decay=group["ema_decay"])
-    clipping_of(rule, groups)
-    for group in groups:
         _check_storage(group)
+    return clipping_of(rule, groups, loss_scaled)
 
 
 def checked_rule(rule: type[Rule], group: Mapping[str, Any]) -> Rule:
@@ -73,8 +72,7 @@ def _check_storage(group: Mapping[str, Any]) -> None:
 
 
 def clipping_of(rule: type[Rule], groups: Sequence[Mapping[str, Any]], loss_scaled: bool = False) -> Clipping:
-    given = [{name: value_of(rule, group, name) for name in OF_ALL_GROUPS} for group in groups]
-    each = [Clipping.of(loss_scaled=loss_scaled, **own) for own in given]
+    each = [Clipping.of(loss_scaled=loss_scaled, **values_of(rule, group, OF_ALL_GROUPS)) for group in groups]
     first, *others = each or [Clipping()]
     for other in others:
         if other != first:
@@ -93,13 +91,13 @@ def check_effects(rule: type[Rule], groups: Sequence[Mapping[str, Any]]) -> None
         raise ValueError(
             "clip_by='tensor' has nothing to judge by: pass max_grad_norm, skip_nonfinite or skip_above too"
         )
-    warmed = [group for group in groups if "ema_warmup" in group and value_of(rule, group, "ema_warmup")]
+    warmed = [group for group in groups if "ema_warmup" not in fields.names(rule) and group.get("ema_warmup")]
     if warmed and all(group["ema_decay"] is None for group in warmed):
         raise ValueError("ema_warmup=True has no average to warm up: pass ema_decay too")
     tables = [
         (settings, param)
         for group in groups
-        if value_of(rule, group, "lazy") and (settings := Settings(pipeline_of(rule, group)))
+        if values_of(rule, group, ["lazy"])["lazy"] and (settings := Settings(pipeline_of(rule, group)))
         for param in group["params"]
         if not torch.nn.parameter.is_lazy(param)
     ]
@@ -108,7 +106,7 @@ def check_effects(rule: type[Rule], groups: Sequence[Mapping[str, Any]]) -> None
 
 
 def pipeline_of(rule: type[Rule], group: Mapping[str, Any], clipping: Clipping | None = None) -> Pipeline:
-    given = {name: value_of(rule, group, name) for name, option in TABLE.items() if option.scope == "group"}
+    given = values_of(rule, group, OF_A_GROUP)
     made, differentiable = fields.unchecked(rule, group), group["differentiable"]
     pipeline = Pipeline.of(made, clipping or Clipping(), differentiable=differentiable, skippable=True, **given)
     return holds.completed(pipeline)

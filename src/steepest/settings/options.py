@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import torch
 
-from steepest.compiler import fields
 from steepest.rules import Rule
 
 Group = dict[str, Any]
@@ -37,6 +36,7 @@ class Options(TypedDict, total=False):
 
 TABLE: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in Options.__annotations__.items()}
 TORCH_FLAGS = ("foreach", "capturable", "differentiable", "fused")
+OF_A_GROUP = [name for name, option in TABLE.items() if option.scope == "group"]
 OF_ALL_GROUPS = [name for name, option in TABLE.items() if option.scope == "all groups"]
 OF_THE_MACHINE = {name: option.default for name, option in TABLE.items() if option.scope == "machine"}
 OPTIONAL = {name: option.default for name, option in TABLE.items() if option.is_optional}
@@ -45,8 +45,9 @@ SWITCHES = frozenset({"fused", "differentiable", *(name for name, x in TABLE.ite
 _OFF = DEFAULTS | OPTIONAL | dict.fromkeys(SWITCHES, False)
 
 
-def value_of(rule: type[Rule], group: Mapping[str, Any], name: str) -> Any:
-    return group[name] if name in group and name not in fields.names(rule) else TABLE[name].default
+def values_of(rule: type[Rule], group: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    own = rule.__dataclass_fields__
+    return {name: group[name] if name in group and name not in own else TABLE[name].default for name in names}
 
 
 def switched_on(settings: Mapping[str, Any]) -> set[str]:

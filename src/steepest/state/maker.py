@@ -1,6 +1,5 @@
 """Brings a parameter's state, as the optimizer holds it, into the form that a step needs."""
 
-import itertools
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -39,15 +38,9 @@ class StateMaker:
         key = id(pipeline.rule), pipeline.table, forms.FirstState.key(param, whole)
         return self._firsts.get(key) or self._firsts.setdefault(key, forms.FirstState(param, pipeline, whole))
 
-    def start(self, params: list[torch.Tensor], pipeline: Pipeline) -> list[Completed]:
-        """`complete`, for plain parameters without state."""
-        started = []
-        by_shape = pipeline.table.by_shape
-        for _, run in itertools.groupby(params, lambda x: (forms.FirstState.key(x, x.shape), by_shape and x.shape)):
-            alike = list(run)
-            states = self._first(alike[0], self._at(pipeline, alike[0].shape), alike[0].shape).fresh(alike)
-            started += [Completed(param, entries, entries, ()) for param, entries in zip(alike, states, strict=True)]
-        return started
+    def fresh(self, params: list[torch.Tensor], pipeline: Pipeline) -> list[forms.Tensors]:
+        """The entries of plain parameters without state, which have one dtype, device and shape."""
+        return self._first(params[0], self._at(pipeline, params[0].shape), params[0].shape).fresh(params)
 
     def complete(self, name: str, param: torch.Tensor, old: Mapping[str, Any] | None, pipeline: Pipeline) -> Completed:
         general, pipeline = pipeline.table, self._at(pipeline, param.shape)

@@ -115,8 +115,8 @@ class Launcher(table.Launcher):
             self._jobs.append([_BoundPass(launch, batch.runs, given) for launch in batch.launches])
         self._steps: dict[tuple[int, int, int], Phases] = {}
 
-    def measure(self, ticket: object) -> None:
-        self._norm.run(ticket)
+    def bind_norm(self) -> table.Action:
+        return self._norm.run
 
     def measured(self) -> tuple[torch.Tensor, np.ndarray]:
         return torch.from_numpy(self._partials), self._chunks_in_records
@@ -125,10 +125,10 @@ class Launcher(table.Launcher):
     def _chunks_in_records(self) -> np.ndarray:
         return np.concatenate([np.bincount(jobs[-1].chunk_records) for jobs in self._jobs])
 
-    def run(self, batch: int, start: int, stop: int, ticket: object) -> None:
-        if (phases := self._steps.get((batch, start, stop))) is None:
-            phases = self._steps[batch, start, stop] = self._step(batch, start, stop)
-        phases.run(ticket)
+    def bind(self, batch: int, start: int, stop: int) -> table.Action:
+        if (batch, start, stop) not in self._steps:
+            self._steps[batch, start, stop] = self._step(batch, start, stop)
+        return self._steps[batch, start, stop].run
 
     def readdress(self, batch: int, launch: int, addresses: Mapping[Buffer, Sequence[int]]) -> None:
         own = self._jobs[batch][launch]

@@ -52,7 +52,13 @@ class Launcher(sparse_rows.Launcher):
         _pack_lookups(self._words, 8 * _JOB_WORDS, *words, in_chunk)
         self._chunks = -(-words[-2] // in_chunk)
 
-    def measure(self, ticket: object) -> None:
+    def bind_norm(self) -> table.Action:
+        return self._measure
+
+    def bind(self, batch: int, start: int, stop: int) -> table.Action:
+        return self._run
+
+    def _measure(self, ticket: object) -> None:
         squares, root = _norm_kernels(self._pass.buffers[sparse_rows.TABLE].dtype).addresses
         partials = self._partials = np.empty(1 + self._chunks)
         partials[-1], self._words[JobField.PARTIALS] = 0, address_of(partials)  # so the root is taken even of no chunk
@@ -61,7 +67,7 @@ class Launcher(sparse_rows.Launcher):
     def measured(self) -> tuple[torch.Tensor, np.ndarray]:
         return torch.from_numpy(self._partials), np.array([len(self._partials)])
 
-    def run(self, batch: int, start: int, stop: int, ticket: object) -> None:
+    def _run(self, ticket: object) -> None:
         if self._step is None or self._step[0] != self._chunks:  # most loops look up as many on every step
             prologue, chunks = _step_kernels(self._pass).addresses
             self._step = self._chunks, self._phases(Phase(prologue, self._job, 0, 1, 1), self._over_chunks(chunks))

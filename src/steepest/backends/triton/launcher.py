@@ -69,13 +69,19 @@ class Launcher(table.Launcher):
             on_host[index] = 0.0
         super().set_hyperparameters(on_host)
 
-    def measure(self, ticket: object) -> None:
-        self._on_its_device(lambda: self._launch(self._norm_calls))
+    def bind_norm(self) -> table.Action:
+        return lambda _: self._on_its_device(self._measure)
+
+    def _measure(self) -> None:
+        self._launch(self._norm_calls)
 
     def measured(self) -> tuple[torch.Tensor, np.ndarray]:
         return self._partials, self._chunks_in_records
 
-    def run(self, batch: int, start: int, stop: int, ticket: object) -> None:
+    def bind(self, batch: int, start: int, stop: int) -> table.Action:
+        return functools.partial(self._run, batch, start, stop)
+
+    def _run(self, batch: int, start: int, stop: int, ticket: object) -> None:
         def launch() -> None:
             calls = [call for index in range(start, stop) for call in self._step(batch, index)]
             self._serial = next(_serials)
