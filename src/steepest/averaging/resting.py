@@ -44,7 +44,7 @@ class Resting:
         """An average that is switched off stops at the weights of its last step."""
         if (averaged := [group.table.averaged for group in settings]) == self._averaged:
             return
-        for _, _, param in _each(members, [not each for each in averaged], range(len(members.params) if states else 0)):
+        for _, _, param in _each(members, [not each for each in averaged]) if states else ():
             if EMA_SHARE in (own := states.get(param, {})):
                 average.catch_up(own if EMA_ROWS in own else _local(own), sharding.local(param))
         self._averaged, self._seen = averaged, None
@@ -70,9 +70,7 @@ class Resting:
 
     def _agree(self, settings: Sequence[Settings], members: Members, states: dict[Any, State]) -> None:
         """An average that starts late, as that of a thawed layer, joins the warm-up where the others are."""
-        found = [
-            (group, states.get(x, {})) for group, _, x in _each(members, self._averaged, range(len(members.params)))
-        ]
+        found = [(group, states.get(param, {})) for group, _, param in _each(members, self._averaged)]
         if not (found := [(group, own) for group, own in found if EMA_STEPS in own]):
             return
         device = found[0][1][EMA_STEPS].device
@@ -87,9 +85,9 @@ class Resting:
             steps.copy_(torch.where(steps > 0, count, -count))
 
 
-def _each(members: Members, chosen: Sequence[bool], indices: range) -> Iterator[tuple[int, int, Any]]:
+def _each(members: Members, chosen: Sequence[bool], indices: range | None = None) -> Iterator[tuple[int, int, Any]]:
     """The parameters of the chosen groups, each after its group's index and its own."""
-    for index in indices:
+    for index in indices or range(len(members.params)):
         if chosen[group := members.group(index)]:
             yield group, index, members.params[index]
 

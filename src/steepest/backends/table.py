@@ -97,7 +97,9 @@ class Launcher(abc.ABC):
 
     run_bytes: ClassVar[int | None] = None
     """How much of the tensors a run should hold, so that its later passes find them in the cache. None: all."""
-    _lengths: tuple[np.ndarray | None, torch.Tensor | None] = None, None  # of `measured`, and their copy on the device
+    _partials: np.ndarray | torch.Tensor  # each chunk's sum of squares, from the last norm
+    _chunks_in_records: np.ndarray
+    _lengths: tuple[np.ndarray | None, torch.Tensor | None] = None, None  # those, and their copy on the device
 
     def __init__(self, batches: Sequence[Batch], hyperparameters: int, shared: torch.Tensor) -> None:
         self.shared = shared
@@ -118,7 +120,7 @@ class Launcher(abc.ABC):
 
     def measure_each(self) -> None:
         """After the norm: write the L2 norm of each gradient to `norms`."""
-        squares, chunks = self.measured()
+        squares, chunks = torch.as_tensor(self._partials), self._chunks_in_records
         if chunks is not self._lengths[0]:
             self._lengths = chunks, torch.from_numpy(chunks).to(squares.device, non_blocking=True)
         torch.sqrt(torch.segment_reduce(squares, "sum", lengths=self._lengths[1], unsafe=True), out=self.norms)
@@ -128,13 +130,9 @@ class Launcher(abc.ABC):
         """The action that writes the L2 norm of all the gradients to `shared[0]`."""
 
     @abc.abstractmethod
-    def measured(self) -> tuple[torch.Tensor, np.ndarray]:
-        """Each chunk's sum of squares from the last norm, and how many chunks each record has."""
-
-    @abc.abstractmethod
     def bind(self, batch: int, start: int, stop: int) -> Action:
         """The action that runs these launches of a batch. The launcher must outlive it."""
 
-    @abc.abstractmethod
     def readdress(self, batch: int, launch: int, addresses: Mapping[Buffer, Sequence[int]]) -> None:
         """Give these buffers other addresses, one for each record."""
+        raise NotImplementedError

@@ -152,9 +152,8 @@ class _KernelBatch(Batch):
         super().__init__(own.program, own.records, own.must_wait)
         self._native, self._number, self._table, self.has_values = native, number, own, bool(own.program.calls)
         # The kernels leave out those without a gradient by themselves, but a whole function must not get them.
-        self.active = [
-            x for x, i in enumerate(self.indices if own.program.calls else ()) if inputs.grads[i] is not None
-        ]
+        called = self.indices if own.program.calls else ()
+        self.active = [place for place, index in enumerate(called) if inputs.grads[index] is not None]
         self.lead = (len(self.active),) if own.program.calls and len(self.indices) > 1 else ()
 
     def passes(self, start: int, stop: int) -> list[Action]:

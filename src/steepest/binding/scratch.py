@@ -36,9 +36,8 @@ class BatchTable:
         own = addresses.take(list(records), 0)[:, : len(program.buffers) - 1]
         if program.is_elementwise:
             dims = [[np.ravel(geometry.dims) for geometry in self._geometries]] if self._geometries else []
-            self.batch = table.Batch(
-                [table.Launch(program.passes[0], np.concatenate((heads, own, *dims), 1, dtype=np.int64))]
-            )
+            fields = np.concatenate((heads, own, *dims), 1, dtype=np.int64)
+            self.batch = table.Batch([table.Launch(program.passes[0], fields)])
             return
         distinct = {geometry: index for index, geometry in enumerate(dict.fromkeys(self._geometries))}
         kinds = [distinct[geometry] for geometry in self._geometries]

@@ -9,7 +9,7 @@ from collections.abc import Container, Hashable, Mapping, Sequence
 import torch
 
 from steepest.backends.torch import executor, norms, pieces
-from steepest.backends.torch.pieces import Workspace
+from steepest.backends.torch.pieces import Single, Stack, Workspace
 from steepest.binding.inputs import Inputs
 from steepest.binding.launcher import Action, Batch, Launcher, Norms, Record, Sums, in_a_call, split
 from steepest.compiler.program import Program, Result
@@ -126,18 +126,13 @@ class _TensorBatch(Batch):
         if torch.is_grad_enabled():  # the backward pass needs the values that are about to be overwritten
             params = [{name: tensor.clone() for name, tensor in params[0].items()}]
         norms = [self._norms[index] for index in self.indices] if self._norms else []
-        hyperparameters, whole = inputs.settings[self.group].hyperparameters, self.geometry.whole
-        given = executor.Given(
-            params, values, hyperparameters, inputs.shared, self._seeds, norms, whole, self.device, self._workspace
-        )
+        hyperparameters = inputs.settings[self.group].hyperparameters
+        of_step = hyperparameters, inputs.shared, self._seeds, norms, self.geometry.whole, self.device, workspace
+        given = executor.Given(params, values, *of_step)
         for index in range(start, stop):
             pass_ = self.program.passes[index]
             shape = pass_.domain.shape(params[0][GRAD].shape)
-            piece = (
-                pieces.Stack(len(params), shape, stacks, workspace)
-                if workspace and self.lead
-                else pieces.Single(0, shape)
-            )
+            piece = Stack(len(params), shape, stacks, workspace) if workspace and self.lead else Single(0, shape)
             run = executor.Run(pass_, self._pieces or [piece], given)
             if index < stop - 1:
                 run.finish()
@@ -161,11 +156,8 @@ class _TensorBatch(Batch):
             return torch.cat([self.values(inputs)[name].reshape(-1) for name in shapes])
 
         def write(inputs: Inputs, values: torch.Tensor) -> None:
-            parts = (
-                flat(inputs).index_copy(0, positions, moved(values, device)).split([count * x for x in sizes.values()])
-            )
-            self.values(inputs).update(
-                {x: part.view(self.lead + shapes[x]) for x, part in zip(shapes, parts, strict=True)}
-            )
+            new = flat(inputs).index_copy(0, positions, moved(values, device))
+            for name, part in zip(shapes, new.split([count * size for size in sizes.values()]), strict=True):
+                self.values(inputs)[name] = part.view(self.lead + shapes[name])
 
         return Sums(lambda inputs: flat(inputs).index_select(0, positions), write)

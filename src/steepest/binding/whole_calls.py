@@ -10,6 +10,7 @@ from steepest.backends.torch import operations
 from steepest.binding.inputs import Inputs
 from steepest.binding.launcher import Batch
 from steepest.compiler.program import Result, WholeCall
+from steepest.rules.base import Shape
 from steepest.tensors import pytrees
 from steepest.tensors.devices import as_scalar, widest_float, without_autocast
 from steepest.trace import whole
@@ -33,19 +34,12 @@ def given(batch: Batch, inputs: Inputs) -> dict[str, torch.Tensor]:
 
 def keep(found: Mapping[Result, Value], batch: Batch, inputs: Inputs) -> None:
     for result, value in found.items():
-        batch.values(inputs)[result.buffer.name] = (
-            value if result.is_for_a_call else batch.fitted(result, value, inputs)
-        )
+        fitted = value if result.is_for_a_call else batch.fitted(result, value, inputs)
+        batch.values(inputs)[result.buffer.name] = fitted
 
 
 def results(
-    call: WholeCall,
-    batch: Batch,
-    inputs: Inputs,
-    tensors: Tensors,
-    lead: tuple[int, ...],
-    shape: tuple[int, ...],
-    device: torch.device,
+    call: WholeCall, batch: Batch, inputs: Inputs, tensors: Tensors, lead: Shape, shape: Shape, device: torch.device
 ) -> dict[Result, Value]:
     """For parameters like the batch's, of which `tensors` have parts of that shape, after the `lead` dimension."""
     hyperparameters, full = inputs.settings[batch.group].hyperparameters, batch.geometry.whole
@@ -86,9 +80,7 @@ def shape_of(result: Result, tensors: Tensors, shape: Sequence[int]) -> tuple[in
     return tuple(tensors[result.slot].shape) if result.slot else result.buffer.level.shape(shape)
 
 
-def _checked(
-    call: WholeCall, result: Result, value: Value, lead: tuple[int, ...], wanted: tuple[int, ...], device: torch.device
-) -> Value:
+def _checked(call: WholeCall, result: Result, value: Value, lead: Shape, wanted: Shape, device: torch.device) -> Value:
     if result.is_for_a_call:
         return value
     value = value if isinstance(value, torch.Tensor) else as_scalar(value, device)

@@ -124,9 +124,8 @@ def upgrade(defaults: Group, groups: Sequence[Group], states: dict[Any, Any], la
     for name, _, param in named_params(groups):
         if state := states.get(param):
             state = states[param] = format_1.recoded(name, param, state, pipelines[param])
-            state.update(
-                averages.others_as_held(name, param, {x: state[x] for x in AVERAGE if x in state and x != EMA})
-            )
+            others = {key: state[key] for key in AVERAGE if key in state and key != EMA}
+            state.update(averages.others_as_held(name, param, others))
     for group in groups:
         group.update(origin.stamp(layout.rule))
 
@@ -138,7 +137,6 @@ def expanded(state_dict: dict[str, Any], layout: Layout, groups: Sequence[Group]
     pipelines = layout.pipelines([group | plain | {"rounding": "nearest"} for group in groups])
     for (name, _, param), key in zip(named_params(groups), _keys(state_dict), strict=True):
         if states.get(key):
-            states[key] = averages.as_saved(
-                param, saved_state.read(name, param, states[key], pipelines[param]), pipelines[param]
-            )
+            state = saved_state.read(name, param, states[key], pipelines[param])
+            states[key] = averages.as_saved(param, state, pipelines[param])
     return {"state": states, "param_groups": [group | plain for group in state_dict["param_groups"]]}

@@ -23,11 +23,7 @@ from steepest.tensors.layout import as_real
 
 def present(entries: Mapping[str, Any]) -> dict[str, Any]:
     """torch saves None for a buffer that it lacks, and a flattened distributed checkpoint gives {} for one."""
-    return {
-        key: value
-        for key, value in entries.items()
-        if value is not None and not (isinstance(value, dict) and not value)
-    }
+    return {key: x for key, x in entries.items() if x is not None and not (isinstance(x, dict) and not x)}
 
 
 def check_complete(name: str, param: torch.Tensor, saved: Mapping[str, Any], pipeline: Pipeline, group: Group) -> None:

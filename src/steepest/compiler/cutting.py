@@ -183,14 +183,8 @@ class Cutter:
             value = graph.load(self._stored(number, node.level, True))
             return value != 0 if node.kind is Kind.BOOL else value
 
-        return WholeCall(
-            self._stage(call),
-            function,
-            pytrees.mapped(argument, arguments),
-            graph.ordered(on_host),
-            outline,
-            self._results[call],
-        )
+        arguments = pytrees.mapped(argument, arguments)
+        return WholeCall(self._stage(call), function, arguments, graph.ordered(on_host), outline, self._results[call])
 
 
 def _position(node: Node, nodes: Sequence[Node]) -> int:

@@ -59,7 +59,6 @@ def _reading(loads: Mapping[Node, Node], stores: Mapping[Buffer, Node]) -> dict[
     for node in graph.ordered(stores.values(), enter=lambda node: node not in loads):
         if node not in new:
             is_same = node.level is Level.TENSOR or not node.args
-            new[node] = (
-                node if is_same else Node(node.op, tuple([new[arg] for arg in node.args]), node.kind, node.level)
-            )
+            args = () if is_same else tuple([new[arg] for arg in node.args])
+            new[node] = node if is_same else Node(node.op, args, node.kind, node.level)
     return {buffer: new[node] for buffer, node in stores.items()}

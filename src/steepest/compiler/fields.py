@@ -103,9 +103,8 @@ def split(value: Any, numbers: list[Value]) -> Hashable:
     if cls is tuple:
         return tuple([split(entry, numbers) for entry in value])
     if dataclasses.is_dataclass(cls):
-        own = (
-            [field.name for field in dataclasses.fields(value)] if torch.compiler.is_dynamo_compiling() else names(cls)
-        )
+        is_traced = torch.compiler.is_dynamo_compiling()  # then a class's fields cannot be read
+        own = [field.name for field in dataclasses.fields(value)] if is_traced else names(cls)
         return _Record(cls, tuple([split(getattr(value, name), numbers) for name in own]))
     if isinstance(value, torch.Tensor):
         if value.numel() != 1:

@@ -43,7 +43,8 @@ def _traces(pipeline: Pipeline) -> Iterator["_Uses"]:
     settings = Settings(pipeline)
     for shape in _SHAPES:
         try:
-            yield _Uses(*settings.traced_rule(shape, Trial(pipeline, settings.hyperparameters, shape)))
+            trial = Trial(pipeline.rule, settings.hyperparameters, shape, torch.float32, torch.device("cpu"))
+            yield _Uses(*settings.traced_rule(shape, trial))
         except Exception:  # it need not take this shape. A faulty rule fails again at its step, with its parameter
             continue
 

@@ -57,8 +57,7 @@ class Pipeline:
             state_dtype = torch.int8
         first_values = tuple([(name, slot.init) for name, slot in declared if skippable and _declares_number(slot)])
         storage = state_dtype, rounding, bool(differentiable)
-        switches = lazy, bool(ema_warmup)
-        return Pipeline(rule, table, clipping, ema_decay, *storage, first_values, *switches)
+        return Pipeline(rule, table, clipping, ema_decay, *storage, first_values, lazy, bool(ema_warmup))
 
     @property
     def rests_without_gradient(self) -> bool:

@@ -1,9 +1,9 @@
 """From a group's pipeline to the programs that the back ends run."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -53,6 +53,7 @@ class Settings:
         self._pipeline: Pipeline | None = pipeline
         self._zeros: list[bool] | None = None
         self._traces: dict[Hashable, _Traces] = {}
+        self._for_rows: dict[bool, Settings] = {}
         self._by_rows: dict[torch.Size, bool] = {}
 
     @property
@@ -89,7 +90,9 @@ class Settings:
         if operands.dtypes()[GRAD].itemsize < 4:
             operands = operands._replace(grad=torch.empty(0, dtype=torch.float32, device="cpu"))
         is_quantized = self.table.has_codes(operands.state)
-        program = (self._for_blocks if is_quantized else self._for_rows).program(operands)
+        if is_quantized not in self._for_rows:
+            self._for_rows[is_quantized] = Settings(replace(self.pipeline, by_rows=True, by_blocks=is_quantized))
+        program = self._for_rows[is_quantized].program(operands)
         if self.can_step_rows(operands.param) and (program.is_elementwise or not (is_quantized or operands.shard)):
             return program
         raise RuntimeError(
@@ -104,14 +107,6 @@ class Settings:
             is_rowwise = program.is_elementwise or (len(shape) > 1 and program.is_rowwise)
             self._by_rows[shape] = is_rowwise and self.pipeline.rule._can_be_lazy()
         return self._by_rows[shape]
-
-    @functools.cached_property
-    def _for_rows(self) -> "Settings":
-        return Settings(dataclasses.replace(self.pipeline, by_rows=True))
-
-    @functools.cached_property
-    def _for_blocks(self) -> "Settings":
-        return Settings(dataclasses.replace(self.pipeline, by_rows=True, by_blocks=True))
 
     def outline(self, shape: Sequence[int], device: torch.device) -> Program:
         """That of any parameter of `shape`, but for how its tensors are stored."""
@@ -142,7 +137,8 @@ class Settings:
         is_fixed = {*map(type, shape)} <= {int}  # under torch.compile, a length may be a symbol
         program, given = known.by_shape.get(shape, (None, None)) if is_fixed else (None, None)
         if program is None or given != self._given_to_calls(program):
-            trial = Trial(self.pipeline, self.hyperparameters, shape, arithmetic_dtype(dict(dtypes)[PARAM]), device)
+            dtype = arithmetic_dtype(dict(dtypes)[PARAM])
+            trial = Trial(self.pipeline.rule, self.hyperparameters, shape, dtype, device)
 
             def result(_: Node) -> object:
                 if not trial.results:

@@ -6,7 +6,7 @@ import torch
 
 from steepest import internals
 from steepest.backends.torch import operations
-from steepest.compiler.pipeline import Pipeline
+from steepest.rules.base import Rule, Shape
 from steepest.tensors import pytrees
 from steepest.trace import graph, reductions, whole
 from steepest.trace.graph import Kind, Node, TraceError, Value
@@ -18,14 +18,9 @@ class Trial:
     """For a trace of the rule alone. The arguments are those of a first step, with random weights and gradients."""
 
     def __init__(
-        self,
-        pipeline: Pipeline,
-        hyperparameters: Sequence[Value],
-        shape: tuple[int, ...],
-        dtype: torch.dtype = torch.float32,
-        device: torch.device = _CPU,
+        self, rule: Rule, hyperparameters: Sequence[Value], shape: Shape, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self._pipeline, self._hyperparameters, self._shape = pipeline, hyperparameters, shape
+        self._rule, self._hyperparameters, self._shape = rule, hyperparameters, shape
         self.dtype, self._device = dtype, device
         self._values: dict[torch.device, dict[Node, Value]] = {_META: {}, device: {}}
         self.results: list[pytrees.PyTree] = []
@@ -59,15 +54,14 @@ class Trial:
             return torch.ones((), dtype=dtype, device=device) if isinstance(value, torch.Tensor) else value
         if node.op in ("reduce", "total"):
             kind, dim = node.detail if node.op == "reduce" else ("sum", None)
-            value = reductions.reduced(
-                kind, torch.as_tensor(args[0]).expand(node.args[0].level.shape(self._shape)), dim
-            )
+            operand = torch.as_tensor(args[0]).expand(node.args[0].level.shape(self._shape))
+            value = reductions.reduced(kind, operand, dim)
         else:
             value = operations.operate(node, args, dtype, device)
         return value.to(dtype) if node.kind is Kind.FLOAT and isinstance(value, torch.Tensor) else value
 
     def _placeholder(self, node: Node, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        slot, shape = self._pipeline.rule.slots().get(node.detail.name), node.level.shape(self._shape)
+        slot, shape = self._rule.slots().get(node.detail.name), node.level.shape(self._shape)
         if not node.level:
             return torch.ones((), dtype=dtype, device=device)
         if slot and not callable(slot.init):

@@ -179,9 +179,7 @@ def _hand_back(errands: Sequence[_Errand], own: Sequence[_Errand], depth: int, l
     """Each rank gets its part of the results that the axis cuts, and a copy of the others."""
     group = errands[0].axes[depth].group
     # The flag goes one of the ways that the results go, so that it costs no further collective.
-    are_cut = {
-        errand: [errand.axes[depth].cuts(result.buffer.level) for result in errand.results] for errand in errands
-    }
+    are_cut = {each: [each.axes[depth].cuts(result.buffer.level) for result in each.results] for each in errands}
     are_cut = {errand: [*flags, all(flags)] for errand, flags in are_cut.items()}
     wholes: list[Tensor] = []
     parts: list[list[Tensor]] = [[] for _ in range(group.size())]

@@ -11,7 +11,7 @@ from steepest.distributed import shards
 from steepest.distributed.shards import is_sharded
 from steepest.formats import quantizing
 from steepest.formats.entries import Entry, Form, Table
-from steepest.internals import sharding
+from steepest.internals.sharding import joined, lie_alike, local
 from steepest.tensors import layout
 from steepest.trace.graph import Level
 
@@ -22,10 +22,9 @@ def shards_of(param: Any, state: Mapping[str, Any]) -> Mapping[str, Any]:
     """For a guard: the tensors behind the entries. One that is cut in another way than `param` stays a `DTensor`."""
     if not is_sharded(param):
         return state
-    lie_alike, shape = sharding.lie_alike, param.shape
+    shape = param.shape
     return {
-        key: sharding.local(value) if lie_alike(param, value) or getattr(value, "shape", shape) != shape else value
-        for key, value in state.items()
+        key: local(x) if lie_alike(param, x) or getattr(x, "shape", shape) != shape else x for key, x in state.items()
     }
 
 
@@ -36,9 +35,7 @@ def to_local(name: str, param: Any, state: Mapping[str, Any], table: Table) -> M
         level = table.entries[key].level if is_sharded(param) and isinstance(value, torch.Tensor) else None
         if level is not None and (entry := table.entries[key]).span:
             row = shards.cut(value, param.device_mesh, _flat_layout(param, entry)[1])
-            value = row.view(-1)[: entry.length(sharding.local(param).numel())].view(
-                entry.shape(sharding.local(param).shape)
-            )
+            value = row.view(-1)[: entry.length(local(param).numel())].view(entry.shape(local(param).shape))
         elif level in _CUT_ALIKE:
             value = shards.Shard(param).cut(value, level) if value.shape == level.shape(param.shape) else value
         else:
@@ -59,15 +56,13 @@ def from_local(param: Any, entries: Mapping[str, torch.Tensor], table: Table) ->
             value = torch.nn.functional.pad(value.flatten(), (0, shape[-1] - value.numel())).view(
                 *[1] * (len(shape) - 1), -1
             )
-            state[key] = sharding.joined(
-                param, value, shape, layout.dense_strides(shape, range(len(shape))), placements
-            )
+            state[key] = joined(param, value, shape, layout.dense_strides(shape, range(len(shape))), placements)
         elif level in _CUT_ALIKE:
             whole = level.shape(param.shape)
             stride = (
                 param.stride() if level is Level.ELEMENT else layout.dense_strides(whole, layout.memory_order(param))
             )
-            state[key] = sharding.joined(param, value, whole, stride, shards.placements_at(param, level))
+            state[key] = joined(param, value, whole, stride, shards.placements_at(param, level))
     return state
 
 
@@ -106,7 +101,7 @@ def _without_foreign_blocks(name: str, param: Any, state: Mapping[str, Any], tab
             continue
         scales = state[form[1].key]
         if scales.shape != _flat_layout(param, form[1])[0] if is_sharded(param) else scales.ndim > 1:
-            parts = [_whole(state[entry.key]).to(sharding.local(param).device) for entry in form]
+            parts = [_whole(state[entry.key]).to(local(param).device) for entry in form]
             value = _decoded(name, form, parts, param.shape)
             if (divisor := form[0].divisor) and divisor.name in state:
                 value *= quantizing.unit(form, _whole(state[divisor.name]).to(value.device))

@@ -78,11 +78,8 @@ class Shard(NamedTuple):
 
     def groups(self) -> dict[tuple[int, ...], Any]:
         mesh, placements = self.param.device_mesh, self.param.placements
-        cuts = [
-            mesh.get_group(axis)
-            for axis in range(mesh.ndim)
-            if mesh.size(axis) > 1 and not placements[axis].is_replicate()
-        ]
+        axes = [axis for axis in range(mesh.ndim) if mesh.size(axis) > 1 and not placements[axis].is_replicate()]
+        cuts = map(mesh.get_group, axes)
         return {tuple(torch.distributed.get_process_group_ranks(group)): group for group in cuts}
 
     def axes(self) -> list[Axis]:

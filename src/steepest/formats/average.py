@@ -111,7 +111,6 @@ def catch_up_rows(
 @torch.no_grad()
 def catch_up(state: MutableMapping[str, Any], weights: torch.Tensor) -> None:
     """Of the whole tensor, which then owes nothing."""
-    internals.foreach_copy_(
-        [as_real(state[EMA]), state[EMA_SHARE]], [as_real(current(state, weights)), torch.zeros_like(state[EMA_SHARE])]
-    )
+    new = [as_real(current(state, weights)), torch.zeros_like(state[EMA_SHARE])]
+    internals.foreach_copy_([as_real(state[EMA]), state[EMA_SHARE]], new)
     state.pop(EMA_ROWS, None)

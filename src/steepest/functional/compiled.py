@@ -40,8 +40,6 @@ def _key_of(constants: Hashable) -> int:
 def _call(key: int, hyperparameters: list[Value], tensors: list[Any], shared: Shared) -> list[torch.Tensor]:
     kernel_key, names = _constants[key]
     rule, clipping, differentiable = fields.join(kernel_key, iter(hyperparameters).__next__)
-    active = {
-        index: Operands(name, *own)._replace(seed=index) for (index, name), own in zip(names, tensors, strict=True)
-    }
+    active = {i: Operands(name, *own)._replace(seed=i) for (i, name), own in zip(names, tensors, strict=True)}
     stepped = recorded.step(Pipeline.of(rule, clipping, differentiable=differentiable), active, shared)
     return [tensor for own in stepped.values() for tensor in own.values()]

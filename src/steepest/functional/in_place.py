@@ -35,9 +35,6 @@ class _Inputs(Inputs):
     def name(self, index: int) -> str:
         return self._leaves[index].path
 
-    def state(self, index: int) -> dict[str, torch.Tensor]:
-        return self._leaves[index].state
-
     def checked(self, index: int) -> Operands:
         return operands(self._leaves[index]._replace(grad=self.grads[index]), index, self.settings[0].pipeline)
 

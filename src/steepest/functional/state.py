@@ -66,7 +66,7 @@ def pack(
             return trees.like(given[0] if given else None, shared[key])
         # A slot that a parameter does not have is empty, so that every pytree has the same structure.
         values = [state[key] if key in state else state[STEP].new_zeros(0) for state in states]
-        return trees.rebuild(params, iter([trees.like(*pair) for pair in zip(given, values, strict=True)]))
+        return trees.rebuild(params, [trees.like(*pair) for pair in zip(given, values, strict=True)])
 
     return State(step=tree(STEP), slots={slot.name: tree(slot.name) for slot in slots})
 
@@ -112,9 +112,8 @@ def operands(leaf: Leaf, index: int, pipeline: Pipeline) -> Operands:
     own, shape = pipeline.at(leaf.param.shape), leaf.param.shape
     for key in [slot.name for slot in own.table.slots if not slot.scalar]:
         role = f"slot state.slots[{key!r}]{leaf.path[len('params') :]}"
-        forms.check_entry(
-            leaf.path, role, leaf.param, own.table.entries[key], leaf.state[key], own.shape(key, shape, shape)
-        )
+        entry, wanted = own.table.entries[key], own.shape(key, shape, shape)
+        forms.check_entry(leaf.path, role, leaf.param, entry, leaf.state[key], wanted)
     return Operands(leaf.path, leaf.param, leaf.grad, leaf.state, seed=index)
 
 

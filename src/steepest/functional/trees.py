@@ -2,7 +2,7 @@
 
 import numbers
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,9 +34,10 @@ def _shape(tree: PyTree) -> str:
     return f"a sequence of {len(tree)}" if isinstance(tree, (list, tuple)) else "a leaf"
 
 
-def rebuild(like: PyTree, values: Iterator[Any]) -> PyTree:
+def rebuild(like: PyTree, values: Iterable[Any]) -> PyTree:
     """A pytree with the structure of `like`, whose leaves are `values`."""
-    return mapped(lambda leaf: None if leaf is None else next(values), like)
+    remaining = iter(values)
+    return mapped(lambda leaf: None if leaf is None else next(remaining), like)
 
 
 def is_numpy(leaf: object) -> bool:

@@ -68,9 +68,7 @@ def update(
         values = {PARAM: leaf.param, **leaf.state} if leaf.grad is None else stepped[index]
         new.append(values if differentiable else {key: value.detach() for key, value in values.items()})
     given = [leaf.given for leaf in leaves]
-    new_params = trees.rebuild(
-        params, iter([trees.like(old, values[PARAM]) for old, values in zip(given, new, strict=True)])
-    )
+    new_params = trees.rebuild(params, [trees.like(old, own[PARAM]) for old, own in zip(given, new, strict=True)])
     shared = {name: x if differentiable else x.detach() for name, x in stepped[None].items()}
     return new_params, pack(params, given, new, shared, pipeline.table.slots)
 

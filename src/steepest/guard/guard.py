@@ -107,11 +107,8 @@ class Guard:
             indices = inputs.indices
             self.grad_addresses[indices.start : indices.stop] = 0
             return [index for index in indices if inputs.grads[index] is not None and not self._accept(index, inputs)]
-        job[_ONLY], held, stepped = (
-            -1 if inputs.only is None else inputs.only,
-            inputs.accepted_state,
-            inputs.accepted_params,
-        )
+        job[_ONLY] = -1 if inputs.only is None else inputs.only
+        held, stepped = inputs.accepted_state, inputs.accepted_params
         self._native(self._job_address, inputs.params, inputs.grads, inputs.owners, inputs.states, held, stepped)
         return self._changed[: job[_CHANGED_COUNT]].tolist() if job[_CHANGED_COUNT] else []
 

@@ -9,9 +9,7 @@ class ScanField(enum.IntEnum):
     LEARNING = 0  # 1: record the records marked NEW. 0: compare those that are KNOWN
     ONLY = enum.auto()  # the one index to look at, or -1 for all
     RECORDS = enum.auto()  # the address of the `RecordField`s
-    TENSORS = (
-        enum.auto()
-    )  # the address of the `TensorField`s: for each record the gradient, the parameter, then the state
+    TENSORS = enum.auto()  # the address of the `TensorField`s: of a gradient, its parameter and then the state
     TENSORS_IN_RECORD = enum.auto()
     TENSOR_LENGTH = enum.auto()
     GRADS = enum.auto()  # where to write each record's gradient's address, or 0 if it has none or has changed

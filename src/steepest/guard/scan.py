@@ -118,9 +118,8 @@ def _record(f: Function) -> None:
     f.call(VOID, "tensor", job, param, words(1))
     count = f.load(I64, record, RecordField.TENSOR_COUNT)
     with f.loop(2, count) as position:
-        entry = f.external(
-            PTR, "PyDict_GetItem", state, f.load(PTR, words(position), TensorField.KEY)
-        )  # null if no dict
+        key = f.load(PTR, words(position), TensorField.KEY)
+        entry = f.external(PTR, "PyDict_GetItem", state, key)  # null if it is no dict
         f.return_unless(f.binary("icmp ne", entry, Val(PTR, "null")))
         f.call(VOID, "tensor", job, entry, words(position))
         f.external(I32, "PyList_Append", held, entry)

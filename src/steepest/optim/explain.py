@@ -60,9 +60,7 @@ def explain(title: str, stepper: Stepper, groups: Sequence[Group], states: Mappi
         lines.append(f"  frozen: {len(frozen):,} tensors, {sum(part.numel() for part in frozen):,} parameters")
     if lazy:
         lines.append(f"  lazy: {lazy:,} tensors, which have no shape before the first forward pass")
-    entries = (
-        sharding.local(value) for _, _, param in named_params(groups) for value in states.get(param, {}).values()
-    )
+    entries = (sharding.local(x) for _, _, param in named_params(groups) for x in states.get(param, {}).values())
     nbytes = sum(value.numel() * value.itemsize for value in entries if isinstance(value, torch.Tensor))
     lines.append(f"  state: {nbytes:,} bytes, {nbytes / max(total, 1):.2f} a parameter")
     return "\n".join(lines)

@@ -125,9 +125,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain data, and the rule's class."""
-        own = {
-            name: getattr(self, name) for name in ("_requested", "_step_supports_amp_scaling") if hasattr(self, name)
-        }
+        own = {name: vars(self)[name] for name in ("_requested", "_step_supports_amp_scaling") if name in vars(self)}
         of_machine = {name: getattr(self._stepper, name) for name in options.OF_THE_MACHINE}
         return super().__getstate__() | own | {"rule": self._stepper.rule, "machine": of_machine}
 

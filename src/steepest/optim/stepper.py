@@ -112,9 +112,9 @@ class Stepper:
 
     def report(self) -> StepReport:
         with self.lock:
-            early, last, params = (
-                (self._early, None, self._members.params) if self._early and self._members else self._last
-            )
+            early, last, params = self._last
+            if self._early and self._members:  # a step is under way
+                early, last, params = self._early, None, self._members.params
             return report_of([each.statistics() for each in (*map(early.get, sorted(early)), last) if each], params)
 
 

@@ -99,10 +99,9 @@ class Actions:
     def _reach_call(self, batch: Batch, until: Stage) -> WholeCall | None:
         """Add a batch's passes up to its next whole function, and return that one if its stage has come."""
         parts, start = batch.program.parts, self._done[batch]
-        stop = next(
-            (i for i in range(start, len(parts)) if not isinstance(parts[i], Pass) or parts[i].stage > until),
-            len(parts),
-        )
+        stop = start
+        while stop < len(parts) and isinstance(parts[stop], Pass) and parts[stop].stage <= until:
+            stop += 1
         if stop > start:
             calls = sum(isinstance(part, WholeCall) for part in parts[:start])
             self._add_passes(batch, start - calls, stop - calls)

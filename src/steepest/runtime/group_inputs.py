@@ -107,11 +107,7 @@ class GroupInputs(Inputs):
     def without_state(self, indices: list[int]) -> list[int]:
         params, states = self._members.params, self._states
         dense = [i for i in indices if type(params[i]) in layout.PLAIN_TYPES and params[i].layout is torch.strided]
-        return [
-            index
-            for index in dense
-            if not ((states and states.get(params[index])) or sharding.is_flattened(params[index]))
-        ]
+        return [i for i in dense if not ((states and states.get(params[i])) or sharding.is_flattened(params[i]))]
 
     def start(self, kinds: Mapping[int, object]) -> None:
         alike = defaultdict(list)

@@ -190,9 +190,7 @@ class Plan:
         if not new or self._backend == "torch" or self._differentiable or self._layout.ranks:
             return {}, {}
         groups = self._layout.groups
-        caches = {
-            group: cached_checks.under(self._backend, self._kernel_keys[group]) for group in {groups[i] for i in new}
-        }
+        caches = {x: cached_checks.under(self._backend, self._kernel_keys[x]) for x in {groups[i] for i in new}}
         found = cached_checks.confirmed({i: caches[groups[i]] for i in new}, inputs, self._guard, self._record)
         records = {index: Record(*record[:-2], groups[index], index) for index, (record, _) in found.items()}
         return records, {index: description for index, (_, description) in found.items()}

@@ -51,9 +51,8 @@ class _ReducingTrial(Rule):
 def _step(settings: Settings, inputs: Inputs, route: Route) -> None:
     records = {index: Record.of(each, route, settings.program(each)) for index, each in inputs.operands.items()}
     hyperparameters, is_torch = settings.hyperparameters, route.backend == "torch"
-    launcher = (
-        TensorLauncher(records, ()) if is_torch else KernelLauncher.of(records, inputs, [0, len(hyperparameters)])
-    )
+    starts = 0, len(hyperparameters)
+    launcher = TensorLauncher(records, ()) if is_torch else KernelLauncher.of(records, inputs, starts)
     for action in launcher.first_actions(needs_norm=True, by_tensor=False):
         action(inputs)
     inputs.shared[0] = launcher.norm()

@@ -107,18 +107,14 @@ class SharedSlots:
             shared = [*shared[: len(GradSummary._fields)], *numbers.tolist()]
 
         def leaf(node: Node) -> Value:
-            value = (
-                node.detail
-                if node.op == "constant"
-                else (shared if node.op == "shared" else hyperparameters)[node.detail]
-            )
+            given = shared if node.op == "shared" else hyperparameters
+            value = node.detail if node.op == "constant" else given[node.detail]
             return value if type(value) in (float, bool) else operations.coefficient(value, self._device)
 
         values = operations.evaluate(self._program.shared_formula, leaf, widest_float(self._device), self._device)
         skipped = found.skips_all().to(self._device) if (found := skips()) else None
-        new = {
-            name: operations.stored(values[x], slots[name], skipped) for name, x in self._program.shared_stores.items()
-        }
+        stores = self._program.shared_stores.items()
+        new = {name: operations.stored(values[node], slots[name], skipped) for name, node in stores}
         inputs.store(None, slots, new)
 
 

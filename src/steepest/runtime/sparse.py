@@ -141,11 +141,8 @@ def catch_up(tables: Mapping[int, Route], skips: Callable[[], GradStatistics | N
     flags = found.skipped(active) if active and (found := skips()) else None
     skipped = [False] * len(active) if flags is None else flags.tolist() if flags.is_cpu else flags.unbind()
     for index, is_skipped in zip(active, skipped, strict=True):
-        (name, grad, (keys, _, _)), weights, state = (
-            inputs.sparse[index],
-            inputs.params[index].detach(),
-            inputs.state(index),
-        )
+        name, grad, (keys, _, _) = inputs.sparse[index]
+        weights, state = inputs.params[index].detach(), inputs.state(index)
         average.check_rows(name, state, weights)
         if is_skipped is not True:
             rows = keys // math.prod(grad.shape[1 : grad.sparse_dim()]) if grad.sparse_dim() > 1 else keys

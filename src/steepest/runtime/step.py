@@ -66,11 +66,8 @@ class Step:
         if self._actions and not (self._varying or self._gathered):
             return self._actions
         gathered = [self._gathering(index, inputs) for index in self._gathered if index in inputs.sparse]
-        unguarded = [
-            layout_of(x.tensors(), self._records[i].program)
-            for i, x in inputs.operands.items()
-            if i not in self._gathered
-        ]
+        others = [index for index in inputs.operands if index not in self._gathered]
+        unguarded = [layout_of(inputs.tensors(index), self._records[index].program) for index in others]
         key = [inputs.grads[index] is None for index in self._varying], unguarded, gathered
         if self._actions is None or key != self._key:
             for device in self._devices:

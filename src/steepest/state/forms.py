@@ -3,6 +3,7 @@
 Each pipeline here is the one for the parameter's shape, from `Pipeline.at`.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -144,11 +145,8 @@ class FirstState:
         self._is_compensated = _is_compensated(like, pipeline)
         table, declared = pipeline.table, pipeline.rule.slots()
         dtypes = {slot: dtype_of(slot, like, pipeline.state_dtype, whole) for slot in table.slots}
-        self._makers = {
-            slot: _maker(table.form(slot, dtype), declared[slot.name], dtype)
-            for slot, dtype in dtypes.items()
-            if not slot.shared
-        }
+        dtypes = {slot: dtype for slot, dtype in dtypes.items() if not slot.shared}
+        self._makers = {x: _maker(table.form(x, dtype), declared[x.name], dtype) for x, dtype in dtypes.items()}
 
     @staticmethod
     def key(param: torch.Tensor, whole: torch.Size) -> Hashable:
@@ -157,11 +155,8 @@ class FirstState:
 
     def completed(self, param: torch.Tensor, entries: Tensors, whole: torch.Size) -> Tensors:
         """`entries`, which are in the right form, with first values for whatever they lack."""
-        return (
-            team.fork_safe(self._completed, param, entries, whole)
-            if param.is_cpu
-            else self._completed(param, entries, whole)
-        )
+        work = functools.partial(self._completed, param, entries, whole)
+        return team.fork_safe(work) if param.is_cpu else work()
 
     def fresh(self, params: Sequence[torch.Tensor]) -> list[Tensors]:
         """All the entries of each of these whole parameters."""
@@ -181,9 +176,8 @@ class FirstState:
             made[RESIDUAL] = torch.zeros_like(param, dtype=table.entries[RESIDUAL].dtype)
         if not entries:
             return made
-        return {
-            key: made[key] if key in made else entries[key] for key in table.entries if key in made or key in entries
-        }
+        found = entries | made
+        return {key: found[key] for key in table.entries if key in found}
 
 
 def _maker(form: Form, slot: Slot, dtype: torch.dtype) -> Callable[[torch.Tensor, torch.Size], Tensors]:

@@ -115,9 +115,8 @@ def has_order(tensor: torch.Tensor, order: Sequence[int]) -> bool:
 
 def in_order(tensor: torch.Tensor, order: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A dense copy."""
-    return torch.empty_strided(tensor.shape, dense_strides(tensor.shape, order), dtype=dtype, device=device).copy_(
-        tensor
-    )
+    strides = dense_strides(tensor.shape, order)
+    return torch.empty_strided(tensor.shape, strides, dtype=dtype, device=device).copy_(tensor)
 
 
 def extent(tensor: torch.Tensor) -> int:

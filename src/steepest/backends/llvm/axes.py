@@ -135,9 +135,8 @@ class Sums:
             return f.select(is_begun, self._carry(chunk.position), own)
 
         def operand(line: _Line, index: Val, lanes: int) -> Val:
-            return arithmetic.term(
-                f, kind, f.load(Type(STORAGE[dtype], lanes), staging, f.binary("add", line.offset, index))
-            )
+            place = f.binary("add", line.offset, index)
+            return arithmetic.term(f, kind, f.load(Type(STORAGE[dtype], lanes), staging, place))
 
         one = constant(I64, 1)
         with f.when(f.binary("icmp eq", axis.stride, 1)), _each_line(f, first, count, axis.length, one) as line:
@@ -157,10 +156,8 @@ class Sums:
             self._clear(self._results, zero, self._axis.values)
         with f.loop(1, f.divided_up(size, record.chunk_length())) as index:
             outer = f.binary("udiv", f.binary("mul", index, record.chunk_length()), self._span)
-            results, carry = (
-                f.at(self._results, "double", f.binary("mul", outer, self._axis.stride)),
-                self._carry(index),
-            )
+            results = f.at(self._results, "double", f.binary("mul", outer, self._axis.stride))
+            carry = self._carry(index)
 
             def add_carry(i: Val, lanes: int) -> None:
                 combine(f, self._kind, results, i, f.load(Type("double", lanes), carry, i))

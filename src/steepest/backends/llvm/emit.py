@@ -119,9 +119,8 @@ def _coefficient(record: Record, node: Node) -> Val:
 def is_taken(record: Record) -> Val:
     if record.pass_.skip is None:
         return record.has_gradient()
-    return record.f.binary(
-        "and", record.has_gradient(), record.f.binary("fcmp oeq", _coefficient(record, record.pass_.skip), 0)
-    )
+    is_kept = record.f.binary("fcmp oeq", _coefficient(record, record.pass_.skip), 0)
+    return record.f.binary("and", record.has_gradient(), is_kept)
 
 
 def store_scalars(record: Record) -> None:
@@ -134,11 +133,8 @@ def _copy(chunk: Chunk, target: Buffer, source: Buffer) -> None:
     record, f = chunk.record, chunk.record.f
     chunks = f.divided_up(record.field(table.SIZE), record.chunk_length())
     chunks = f.select(f.binary("icmp eq", chunks, 0), constant(I64, 1), chunks)
-    values, old, new = (
-        record.field(table.fields_of(record.pass_).copied[target]),
-        record.address(target),
-        record.address(source),
-    )
+    values = record.field(table.fields_of(record.pass_).copied[target])
+    old, new = record.address(target), record.address(source)
     start, stop = (
         f.binary("udiv", f.binary("mul", values, f.binary("add", chunk.position, i)), chunks) for i in (0, 1)
     )

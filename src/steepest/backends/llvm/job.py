@@ -49,9 +49,8 @@ class Record(NamedTuple):
 
     def field(self, index: int, type_: Type = I64) -> Val:
         """A negative one counts from the record's end."""
-        start = self.f.binary(
-            "mul", self.f.binary("add", self.number, index < 0), field(self.f, I64, JobField.RECORD_LENGTH)
-        )
+        length = field(self.f, I64, JobField.RECORD_LENGTH)
+        start = self.f.binary("mul", self.f.binary("add", self.number, index < 0), length)
         return self.f.load(type_, self.f.at(field(self.f, PTR, JobField.RECORDS), "i64", start), index)
 
     def address(self, buffer: Buffer) -> Val:

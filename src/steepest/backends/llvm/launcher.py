@@ -48,9 +48,8 @@ def _with_carries(launch: table.Launch, runs: Sequence[int]) -> tuple[np.ndarray
     """The records of a pass that reduces, with their last two fields; and the memory of their carries."""
     pass_, records = launch
     words, levels = table.fields_of(pass_).axes, [each.result.level for each in pass_.reductions]
-    strides = np.array(
-        [np.ones(len(records), int) if level is Level.TENSOR else records[:, words[level].stride] for level in levels]
-    )
+    ones = np.ones(len(records), int)
+    strides = np.array([ones if level is Level.TENSOR else records[:, words[level].stride] for level in levels])
     lengths = np.maximum(CHUNK, -(-_LINES_IN_CHUNK * strides.max(0) // emit.PIECE) * emit.PIECE)
     widths = -(-strides.sum(0) // axes.CARRY_UNIT) * axes.CARRY_UNIT
     offsets, needed = table.packed(widths * (np.maximum(records[:, table.SIZE] - 1, 0) // lengths), runs)
@@ -118,13 +117,6 @@ class Launcher(table.Launcher):
     def bind_norm(self) -> table.Action:
         return self._norm.run
 
-    def measured(self) -> tuple[torch.Tensor, np.ndarray]:
-        return torch.from_numpy(self._partials), self._chunks_in_records
-
-    @functools.cached_property
-    def _chunks_in_records(self) -> np.ndarray:
-        return np.concatenate([np.bincount(jobs[-1].chunk_records) for jobs in self._jobs])
-
     def bind(self, batch: int, start: int, stop: int) -> table.Action:
         if (batch, start, stop) not in self._steps:
             self._steps[batch, start, stop] = self._step(batch, start, stop)
@@ -148,10 +140,11 @@ class Launcher(table.Launcher):
     @functools.cached_property
     def _norm(self) -> Phases:
         jobs, phases, chunks = [jobs[-1] for jobs in self._jobs], [], 0
-        self._partials = np.empty(sum([len(each.chunk_records) for each in jobs]))
+        self._partials = partials = np.empty(sum([len(each.chunk_records) for each in jobs]))
+        self._chunks_in_records = np.concatenate([np.bincount(each.chunk_records) for each in jobs])
         for each in jobs:
             squares, root = _norm_kernels(each.pass_.buffers[0].dtype).addresses
-            each.words[JobField.PARTIALS] = address_of(self._partials) + 8 * chunks
+            each.words[JobField.PARTIALS] = address_of(partials) + 8 * chunks
             # Backwards: the last gradients to be read are still in the cache when the step starts with them.
             phases.append(each.over_chunks(squares, 0, len(each.records), backwards=True))
             chunks += len(each.chunk_records)

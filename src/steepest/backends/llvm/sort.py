@@ -64,10 +64,8 @@ def _flatten(f: Function, keys: Val, count: Val) -> None:
     with f.loop(0, count) as lookup:
         key, own = f.variable(constant(I64, 0)), f.at(indices, "i64", f.binary("mul", lookup, stride))
         with f.loop(0, dims) as dim:
-            index, length = (
-                f.load(I64, own, f.binary("mul", dim, dim_stride)),
-                f.load(I64, f.at(job, "i64", _LENGTHS), dim),
-            )
+            index = f.load(I64, own, f.binary("mul", dim, dim_stride))
+            length = f.load(I64, f.at(job, "i64", _LENGTHS), dim)
             with f.when(f.binary("icmp uge", index, length)):  # as a negative one is
                 f.store(constant(I64, True), job, _IS_OUTSIDE)
             f.store(f.binary("add", f.binary("mul", f.load(I64, key), length), index), key)

@@ -86,9 +86,7 @@ class _Walk:
     def __init__(self, record: Record, dtype: torch.dtype) -> None:
         self.f, self.dtype, self.size = record.f, dtype, record.field(table.SIZE)
         f, self.granule = record.f, BLOCK if record.pass_.has_blocks else 1
-        self.keys, self.order, self.values = (
-            job.field(f, PTR, each) for each in (SparseField.KEYS, SparseField.ORDER, SparseField.VALUES)
-        )
+        self.keys, self.order, self.values = (job.field(f, PTR, each) for each in [*SparseField][:3])
         self.count, self.width = job.field(f, I64, SparseField.COUNT), job.field(f, I64, SparseField.WIDTH)
         self.floats = "double" if self.dtype == torch.float64 else "float"
         self.sums = f.local(Type(self.floats, PIECE))

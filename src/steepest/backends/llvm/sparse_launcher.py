@@ -3,7 +3,7 @@
 import array
 import functools
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -16,7 +16,6 @@ from steepest.backends.llvm.phases import Phase, Phases
 from steepest.backends.llvm.sparse import SparseField
 from steepest.backends.llvm.target import host
 from steepest.backends.table import address_of
-from steepest.trace.graph import Buffer
 from steepest.trace.passes import Pass, kept_with_pass
 
 _CHUNK = 1 << 13  # elements
@@ -61,11 +60,9 @@ class Launcher(sparse_rows.Launcher):
     def _measure(self, ticket: object) -> None:
         squares, root = _norm_kernels(self._pass.buffers[sparse_rows.TABLE].dtype).addresses
         partials = self._partials = np.empty(1 + self._chunks)
+        self._chunks_in_records = np.array([len(partials)])
         partials[-1], self._words[JobField.PARTIALS] = 0, address_of(partials)  # so the root is taken even of no chunk
         self._phases(self._over_chunks(squares), Phase(root, self._job, 0, len(partials), len(partials))).run(ticket)
-
-    def measured(self) -> tuple[torch.Tensor, np.ndarray]:
-        return torch.from_numpy(self._partials), np.array([len(self._partials)])
 
     def _run(self, ticket: object) -> None:
         if self._step is None or self._step[0] != self._chunks:  # most loops look up as many on every step
@@ -78,6 +75,3 @@ class Launcher(sparse_rows.Launcher):
 
     def _phases(self, *phases: Phase) -> Phases:
         return Phases(phases, self._chunks * _CHUNK > WORTH_SHARING)
-
-    def readdress(self, batch: int, launch: int, addresses: Mapping[Buffer, Sequence[int]]) -> None:
-        raise NotImplementedError("an elementwise pass has no whole function")

@@ -13,9 +13,8 @@ def offset(record: Record, index: Val) -> Val:
     """In a strided buffer, of the element at that place in row-major order."""
     f, total = record.f, constant(I64, 0)
     for length, stride in table.fields_of(record.pass_).dims:
-        total = f.binary(
-            "add", total, f.binary("mul", f.binary("urem", index, record.field(length)), record.field(stride))
-        )
+        position = f.binary("urem", index, record.field(length))
+        total = f.binary("add", total, f.binary("mul", position, record.field(stride)))
         index = f.binary("udiv", index, record.field(length))
     return total
 

@@ -10,7 +10,7 @@ import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -45,7 +45,7 @@ class _Visit:
     piece: Piece
     old: Mapping[Buffer, torch.Tensor] | None = None
     values: dict[Node, Value] = field(default_factory=dict)
-    temporaries: dict[int, torch.Tensor] = field(default_factory=dict)
+    temporaries: dict[Any, torch.Tensor] = field(default_factory=dict)
     copies: list[Copies] | None = None  # they may be made twice
 
 
@@ -74,6 +74,8 @@ class Run:
         on_host = frozenset(node for node, x in self._coefficients.items() if not isinstance(x, torch.Tensor))
         zeros = frozenset(node for node in on_host if not self._coefficients[node])
         self._schedule = schedule.of(pass_, on_host, zeros, given.workspace is not None)
+        buffers = [*pass_.streams, *pass_.copies, *pass_.copies.values()]
+        self._buffers = [buffer for buffer in buffers if pass_.stage == LAST or buffer not in pass_.stores]  # to read
         self._visits = [_Visit(piece) for piece in reversed(pieces)]
 
     def finish(self) -> None:
@@ -124,13 +126,10 @@ class Run:
 
     def _read(self, piece: Piece) -> dict[Buffer, torch.Tensor]:
         params, values, grad = self._given.params, self._given.values, self._pass.buffers[0]
-        buffers = [*self._pass.streams, *self._pass.copies, *self._pass.copies.values()]
-        old = {x: piece.read(params, x) if x.name in params[0] else values.get(x.name) for x in buffers}
-        found = {buffer: tensor for buffer, tensor in old.items() if tensor is not None}
-        if self._given.workspace and grad in found and self._pass.stage == LAST:
-            address, *others = map(internals.storage_id, [found[grad], *(found[x] for x in found if x != grad)])
-            if address in others:  # it must outlast the first write
-                found[grad] = found[grad].clone()
+        found = {x: piece.read(params, x) if x.name in params[0] else values[x.name] for x in self._buffers}
+        addresses = [*map(torch.Tensor.data_ptr, found.values())] if self._given.workspace and grad in found else [0]
+        if addresses[0] and addresses[0] in addresses[1:]:  # the gradient must outlast the first write
+            found[grad] = found[grad].clone()
         return found
 
     def _stepped(self, visit: _Visit) -> list[Copies]:
@@ -139,29 +138,24 @@ class Run:
         if visit.old is None:
             values |= {node: piece.own(x) if getattr(x, "ndim", 0) else x for node, x in self._coefficients.items()}
             visit.old = self._read(piece)
-        old = visit.old
+        old, workspace = visit.old, self._given.workspace
+        targets = {**visit.temporaries, **old}
         for node, operation, out, freed in self._schedule.steps:
             if node not in values and operation.function:
-                target = old[out] if isinstance(out, Buffer) else None if out is None else self._temporary(out, visit)
-                call = operation.bound([values[arg] for arg in operation.args], target)
+                if workspace and out not in targets:
+                    targets[out] = visit.temporaries[out] = workspace.take(out, piece.shape, self._dtype, self._device)
+                call = operation.bound([*map(values.__getitem__, operation.args)], targets.get(out))
                 # In one native call, since an operation in place must not be repeated after an interrupt.
                 values.update(zip([node], itertools.starmap(call, [()]), strict=True))
             elif node not in values:
                 values[node] = self._in_body(node, [values[arg] for arg in operation.args], piece, old)
-            values |= dict.fromkeys(freed)
+            for each in freed:
+                values[each] = None
         new = {buffer: values[node] for buffer, node in self._schedule.results.items()}
         if self._pass.stage == LAST:
             return self._stores(new | {target: old[source] for target, source in self._pass.copies.items()}, visit, old)
         self._leave(new, piece)
         return []
-
-    def _temporary(self, number: int, visit: _Visit) -> torch.Tensor:
-        if number not in visit.temporaries:
-            assert self._given.workspace
-            kept = self._given.workspace.take(number, visit.piece.shape, self._dtype, self._device)
-            new = functools.partial(torch.empty, visit.piece.shape, dtype=self._dtype, device=self._device)
-            visit.temporaries[number] = new() if kept is None else kept
-        return visit.temporaries[number]
 
     def _in_body(self, node: Node, args: list[Value], piece: Piece, old: Mapping[Buffer, torch.Tensor]) -> Value:
         if node.op == "load":
@@ -184,8 +178,8 @@ class Run:
             if buffer not in kinds:  # it may be a temporary, or be overwritten by the last pass
                 values[buffer.name] = value.to(buffer.dtype, copy=workspace is not None)
                 continue
-            if workspace and (wide := workspace.take("operand", piece.shape, self._wide, self._device)) is not None:
-                value = wide.copy_(value)
+            if workspace and self._device.type == "cpu":  # where torch would make such a copy, in new memory
+                value = workspace.take("operand", piece.shape, self._wide, self._device).copy_(value)
             if buffer.level is Level.TENSOR:
                 lines = value.reshape(*self._lead, math.prod(piece.shape[len(self._lead) :]))
                 values[buffer.name] = reductions.reduced(kinds[buffer], lines, -1).view(self._lead)

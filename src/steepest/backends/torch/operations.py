@@ -84,7 +84,7 @@ def as_tensor(node: Node, value: Value, dtype: torch.dtype, device: torch.device
 
 def loaded(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """As a kernel whose arithmetic is in `dtype` reads it."""
-    return tensor.to(dtype if tensor.is_floating_point() else torch.int32)
+    return tensor if tensor.dtype == dtype else tensor.to(dtype if tensor.is_floating_point() else torch.int32)
 
 
 def stored(value: Value, old: torch.Tensor, skip: Value) -> torch.Tensor:

@@ -3,8 +3,8 @@
 import abc
 import itertools
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from typing import TypeAlias, cast
 
 import torch
 
@@ -35,17 +35,19 @@ class Workspace:
 
     def __init__(self) -> None:
         self._memory: dict[Hashable, torch.Tensor] = {}
+        self._views: dict[Hashable, torch.Tensor] = {}
 
-    def take(
-        self, key: Hashable, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-    ) -> torch.Tensor | None:
-        """The same memory for the same key. None where new memory is as good, or too much to keep."""
+    def take(self, key: Hashable, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """The same memory for the same key, unless new memory is as good, or it is too much to keep."""
+        if (found := self._views.get((key, shape, dtype))) is not None:
+            return found
         if device.type != "cpu" or not _SLICE["cpu"] // 16 < (size := math.prod(shape)) <= _STACK["cpu"]:
-            return None
-        if (found := self._memory.get((key, dtype))) is None or found.shape[0] < size:
-            with torch.inference_mode(False):  # later steps may be outside it
-                found = self._memory[key, dtype] = torch.empty(size, dtype=dtype, device=device)
-        return found[:size].view(tuple(shape))
+            return torch.empty(shape, dtype=dtype, device=device)
+        with torch.inference_mode(False):  # later steps may be outside it
+            if (memory := self._memory.get((key, dtype))) is None or memory.shape[0] < size:
+                memory, self._views = torch.empty(size, dtype=dtype, device=device), {}
+            self._memory[key, dtype], self._views[key, shape, dtype] = memory, memory[:size].view(shape)
+        return self._views[key, shape, dtype]
 
 
 class Piece(abc.ABC):
@@ -74,12 +76,10 @@ class Piece(abc.ABC):
         return bits.samples(params[self.finished.start][buffer.name], count)[None]
 
     def block_max(self, sizes: torch.Tensor) -> torch.Tensor:
-        largest: torch.Tensor = bits.block_max(sizes)
-        return largest
+        return cast(torch.Tensor, bits.block_max(sizes))
 
     def spread(self, by_block: torch.Tensor) -> torch.Tensor:
-        by_element: torch.Tensor = bits.spread(by_block, by_block.new_empty(()).expand(self.shape))
-        return by_element
+        return cast(torch.Tensor, bits.spread(by_block, by_block.new_empty(()).expand(self.shape)))
 
     def unpacked(self, pairs: torch.Tensor) -> torch.Tensor:
         return bits.unpacked(pairs, self.shape)
@@ -134,10 +134,6 @@ class Stack(Piece):
         """With as many dimensions as the elements, so that the same coefficients broadcast."""
         return values.view(len(values), *[1] * (len(self.shape) - 2), -1)
 
-    def _for_each(self, function: Callable[[torch.Tensor], torch.Tensor], values: torch.Tensor) -> torch.Tensor:
-        found: torch.Tensor = torch.vmap(function)(values)
-        return found
-
     def way_back(self, params: Sequence[Tensors], buffers: Collection[Buffer]) -> Copies:
         targets = [each[buffer.name] for buffer in buffers for each in params]
         return targets, [source for buffer in buffers for source in self._stacks[buffer.name].unbind()]
@@ -149,19 +145,19 @@ class Stack(Piece):
         return self._one.index(device).expand(self.shape)
 
     def samples(self, params: Sequence[Tensors], buffer: Buffer, count: int) -> torch.Tensor:
-        return self._for_each(lambda grad: bits.samples(grad, count), self.read(params, buffer))
+        return torch.vmap(lambda grad: bits.samples(grad, count))(self.read(params, buffer))
 
     def block_max(self, sizes: torch.Tensor) -> torch.Tensor:
-        return self._in_lines(self._for_each(self._one.block_max, sizes))
+        return self._in_lines(torch.vmap(self._one.block_max)(sizes))
 
     def spread(self, by_block: torch.Tensor) -> torch.Tensor:
-        return self._for_each(self._one.spread, by_block.flatten(1))
+        return torch.vmap(self._one.spread)(by_block.flatten(1))
 
     def unpacked(self, pairs: torch.Tensor) -> torch.Tensor:
-        return self._for_each(self._one.unpacked, pairs)
+        return torch.vmap(self._one.unpacked)(pairs)
 
     def packed(self, codes: torch.Tensor) -> torch.Tensor:
-        return self._for_each(self._one.packed, codes)
+        return torch.vmap(self._one.packed)(codes)
 
 
 class Pack(Piece):

@@ -63,12 +63,7 @@ class Schedule:
         for node in nodes:
             self._operations[node] = self._operation(node)
         kept = set(self.results.values())
-        last = {
-            arg: node
-            for node, operation in self._operations.items()
-            for arg in filter(_varies, operation.args)
-            if arg not in kept
-        }
+        last = {x: node for node, own in self._operations.items() for x in filter(_varies, own.args) if x not in kept}
         viewed = {node.args[0] for node in nodes if node.op == "to_bits"}
         homes = {node: buffer for buffer, node in self.results.items() if _is_plain(buffer, node, pass_)}
         read = {node.detail: node for node in nodes if node.op == "load"}
@@ -106,14 +101,8 @@ class Schedule:
         return stores | {each.result: own[each.operand] for each in pass_.reductions}
 
     def _operation(self, node: Node) -> Operation:
-        has_blocks = any(arg.level is Level.BLOCK for arg in node.args)
-        if (
-            node not in self._full
-            or node.op not in _PLAIN
-            or node.kind is not Kind.FLOAT
-            or has_blocks
-            or (node.op == "sqrt" and not self._in_place)
-        ):
+        is_plain = node in self._full and node.op in _PLAIN and node.kind is Kind.FLOAT
+        if not is_plain or any(x.level is Level.BLOCK for x in node.args) or (node.op == "sqrt" and not self._in_place):
             return Operation(None, node.args)
         orders = [node.args, node.args[::-1]] if node.op not in ("sub", "div") else [node.args]
         orders = [args for args in orders if _varies(args[0])]

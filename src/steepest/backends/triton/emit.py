@@ -38,9 +38,8 @@ def _in_chunk(prefix: str, size: int, first: str, is_masked: bool, has_blocks: b
             f"{lane} = {block} * {BLOCK} + tl.arange(0, {BLOCK})[None, :]",
         ]
     masks = (f"{lane} < count", f"{block} * {BLOCK} < count") if is_masked else (None, None)
-    return Tile(
-        prefix, f"start.to(tl.uint32) + {lane}.to(tl.uint32)", lane, block, masks[0], masks[1], size=size
-    ), lines
+    position = f"start.to(tl.uint32) + {lane}.to(tl.uint32)"
+    return Tile(prefix, position, lane, block, masks[0], masks[1], size=size), lines
 
 
 def prologue(pass_: Pass, sampled: int = 0) -> str:
@@ -97,10 +96,8 @@ def body(pass_: Pass) -> str:
     streams = {buffer: f"a{index}" for index, buffer in enumerate(pass_.streams)}
 
     def first_address(buffer: Buffer) -> str:
-        offsets = {
-            Level.ELEMENT: "start // 2" if buffer.dtype == NIBBLES else "start",
-            Level.BLOCK: f"start // {BLOCK}",
-        }
+        element = "start // 2" if buffer.dtype == NIBBLES else "start"
+        offsets = {Level.ELEMENT: element, Level.BLOCK: f"start // {BLOCK}"}
         offset = 0 if buffer in pass_.strided else offsets.get(buffer.level, 0)
         return f"{streams[buffer]} = {source.address(pass_, buffer)} + {offset} * {buffer.dtype.itemsize}"
 

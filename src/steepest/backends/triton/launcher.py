@@ -59,11 +59,8 @@ class Launcher(table.Launcher):
 
     def set_hyperparameters(self, hyperparameters: Sequence[float | torch.Tensor]) -> None:
         """A number on a GPU is copied there, before each launch, so that a replayed graph follows it."""
-        self._on_device = [
-            (index, number.detach().reshape(()))
-            for index, number in enumerate(hyperparameters)
-            if isinstance(number, torch.Tensor) and not number.is_cpu
-        ]
+        tensors = {index: value for index, value in enumerate(hyperparameters) if isinstance(value, torch.Tensor)}
+        self._on_device = [(index, value.detach().reshape(())) for index, value in tensors.items() if not value.is_cpu]
         on_host = list(hyperparameters)
         for index, _ in self._on_device:
             on_host[index] = 0.0
@@ -74,9 +71,6 @@ class Launcher(table.Launcher):
 
     def _measure(self) -> None:
         self._launch(self._norm_calls)
-
-    def measured(self) -> tuple[torch.Tensor, np.ndarray]:
-        return self._partials, self._chunks_in_records
 
     def bind(self, batch: int, start: int, stop: int) -> table.Action:
         return functools.partial(self._run, batch, start, stop)
@@ -127,9 +121,8 @@ class Launcher(table.Launcher):
             self._stream = stream
         if hyperparameters:
             floats = self._sent.view(torch.float64)
-            internals.foreach_copy_(
-                [floats[index] for index, _ in hyperparameters], [number for _, number in hyperparameters], True
-            )
+            targets, sources = zip(*[(floats[index], value) for index, value in hyperparameters], strict=True)
+            internals.foreach_copy_(targets, sources, True)
         head = self._sent.data_ptr()
         for launch, before, offsets, after, is_body in calls:
             launch(*before, *[head + x for x in offsets], *after, *[self._serial] * is_body, stream=stream)

@@ -66,10 +66,8 @@ def along_axis(pass_: Pass, level: Level) -> str:
         if node.op != "load" or node in pass_.coefficients:
             return source.in_body(pass_, node) if node in pass_.coefficients else None
         buffer = node.detail
-        offsets = {
-            Level.ELEMENT: "element // 2" if buffer.dtype == NIBBLES else "element",
-            Level.BLOCK: f"element // {BLOCK}",
-        }
+        element = "element // 2" if buffer.dtype == NIBBLES else "element"
+        offsets = {Level.ELEMENT: element, Level.BLOCK: f"element // {BLOCK}"}
         offset = offsets.get(buffer.level) or source.reduced_offset(pass_, buffer.level, "element")
         offset = source.strided_offset(pass_, "element") if buffer in pass_.strided else offset
         raw = f"tl.load({source.pointer_to(pass_, buffer)} + ({offset}), mask=inside)"
