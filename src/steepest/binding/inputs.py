@@ -33,6 +33,7 @@ class Inputs:
     """
 
     only: int | None = None  # the index of the one parameter that is to be stepped
+    overwrites = True  # whether `store` does
 
     def __init__(
         self,

@@ -130,7 +130,6 @@ class KernelLauncher(Launcher):
                 target.fill_(value)
 
 
-@functools.cache
 def _native_launcher(backend: str, is_sparse: bool) -> type[table.Launcher]:
     """Imported on first use: LLVM and Triton are slow to load, and Triton may be missing."""
     found: type[table.Launcher] = import_module(f"steepest.backends.{backend}.{'sparse_' * is_sparse}launcher").Launcher

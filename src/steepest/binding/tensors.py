@@ -123,7 +123,7 @@ class _TensorBatch(Batch):
         values, stacks, workspace = self.values(inputs), dict[str, torch.Tensor](), self._workspace
         if not self._workspace:
             params = [{x.name: layout.as_real(params[0][x.name]) for x in self.program.buffers}]
-        if torch.is_grad_enabled():  # the backward pass needs the values that are about to be overwritten
+        if inputs.overwrites and torch.is_grad_enabled():  # the backward pass needs the old values
             params = [{name: tensor.clone() for name, tensor in params[0].items()}]
         norms = [self._norms[index] for index in self.indices] if self._norms else []
         hyperparameters = inputs.settings[self.group].hyperparameters

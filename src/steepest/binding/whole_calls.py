@@ -27,7 +27,7 @@ def run(call: WholeCall, batch: Batch, inputs: Inputs) -> None:
 def given(batch: Batch, inputs: Inputs) -> dict[str, torch.Tensor]:
     """By the buffers' names, all that its whole functions may read."""
     state = inputs.tensors(batch.indices[0]) if batch.geometry.opaque else {}
-    is_recorded = torch.is_grad_enabled()  # then the backward pass needs the values that will be overwritten
+    is_recorded = inputs.overwrites and torch.is_grad_enabled()  # then the backward pass needs the old values
     slots = {name: state[name].to(batch.program.dtype, copy=is_recorded) for name, _ in batch.geometry.opaque}
     return slots | batch.values(inputs)
 

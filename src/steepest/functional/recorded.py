@@ -21,6 +21,8 @@ Stepped = dict[int | None, dict[str, torch.Tensor]]
 
 
 class _Inputs(Inputs):
+    overwrites = False
+
     def __init__(self, active: Mapping[int, Operands], shared: Shared, settings: Settings) -> None:
         grads = [active[index].grad if index in active else None for index in range(max(active) + 1)]
         super().__init__(grads, grads, [], [], [settings])

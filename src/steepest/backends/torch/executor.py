@@ -142,7 +142,7 @@ class Run:
         targets = {**visit.temporaries, **old}
         for node, operation, out, freed in self._schedule.steps:
             if node not in values and operation.function:
-                if workspace and out not in targets:
+                if workspace and out is not None and out not in targets:
                     targets[out] = visit.temporaries[out] = workspace.take(out, piece.shape, self._dtype, self._device)
                 call = operation.bound([*map(values.__getitem__, operation.args)], targets.get(out))
                 # In one native call, since an operation in place must not be repeated after an interrupt.

@@ -76,7 +76,7 @@ class Schedule:
                 used = {number for each, number in taken.items() if each not in spent}
                 if node in homes and (homes[node] not in read or read[homes[node]] in spent):
                     out = homes[node]
-                else:
+                elif node not in viewed:  # which may outlive its last use
                     out = taken[node] = next(number for number in itertools.count() if number not in used)
             self.steps.append(Step(node, operation, out, freed))
 
