@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from steepest.backends.table import EMPTY, address_of
 from steepest.binding.inputs import Inputs
@@ -31,7 +30,7 @@ class _Known(NamedTuple):
     state_index: int
     state_length: int
     keys: Sequence[str]
-    descriptions: list[object]
+    descriptions: Sequence[object]
     extents: list[int]
     addresses: list[int]  # without the gradient
 
@@ -136,7 +135,8 @@ class Guard:
             tensors.append(list(zip([0, 0, *map(_id, operands.state)], own, strict=True)))
             heads.append((Status.NEW, place, 0, len(own)))
             if self._native is None:
-                descriptions, extents = [*map(_described, own)], [*map(layout.extent, own)]
+                descriptions = [(type(x), x.dtype, x.device, x.shape, x.stride(), False, False) for x in own]
+                extents = [*map(layout.extent, own)]
                 self._in_python[index] = _Known(place, len(state), [*operands.state], descriptions, extents, [])
         width = max(map(len, tensors))
         self._reserve(width, TensorField.DIMS + 2 * max([tensor.ndim for own in tensors for _, tensor in own]))
@@ -193,13 +193,16 @@ class Guard:
         if not isinstance(state := inputs.states[known.state_index], dict) or len(state) != known.state_length:
             return False
         tensors: list[Any] = [inputs.grads[index], param, *map(state.get, known.keys)]
-        if [*map(_described, tensors)] != known.descriptions:
-            return False
         addresses = []
-        for tensor, extent in zip(tensors, known.extents, strict=True):
-            if extent and tensor.storage_offset() * tensor.itemsize + extent > tensor.untyped_storage().nbytes():
-                return False
-            addresses.append(tensor.data_ptr() if extent else EMPTY)  # which gives copy-on-write memory a copy
+        try:
+            for x, description, extent in zip(tensors, known.descriptions, known.extents, strict=True):
+                if description != (type(x), x.dtype, x.device, x.shape, x.stride(), x.is_neg(), x.is_conj()):
+                    return False
+                if extent and x.storage_offset() * x.itemsize + extent > x.untyped_storage().nbytes():
+                    return False
+                addresses.append(x.data_ptr() if extent else EMPTY)  # which gives copy-on-write memory a copy
+        except (AttributeError, RuntimeError):  # it is no tensor, or has no memory of its own
+            return False
         if not all(addresses):
             return False
         if (own := addresses[1:]) != known.addresses:
@@ -213,10 +216,6 @@ class Guard:
 
 def can_guard(operands: Operands) -> bool:
     return all(map(layout.is_addressable, (operands.param, operands.grad, *operands.state.values())))
-
-
-def _described(tensor: torch.Tensor) -> object:
-    return layout.is_plain(tensor) and (tensor.dtype, tensor.device, tensor.shape, tensor.stride())
 
 
 def _id(key: str) -> int:

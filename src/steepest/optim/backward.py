@@ -94,6 +94,7 @@ class Handle:
         """The loop need not call `zero_grad`, so no gradient that `step()` has used may stay."""
         self._follow_groups()
         self._gradients.clear()
+        self._backward_pass = None
         for param in self._optimizer._params():
             param.grad = None
 

@@ -127,7 +127,7 @@ class Optimizer(torch.optim.Optimizer):
         """Plain data, and the rule's class."""
         own = {name: vars(self)[name] for name in ("_requested", "_step_supports_amp_scaling") if name in vars(self)}
         of_machine = {name: getattr(self._stepper, name) for name in options.OF_THE_MACHINE}
-        return super().__getstate__() | own | {"rule": self._stepper.rule, "machine": of_machine}
+        return super().__getstate__() | own | {"_rule": self._stepper.rule, "_machine": of_machine}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         copied = memo[id(self)] = object.__new__(type(self))
@@ -137,8 +137,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Of a pickle, a copy or a checkpoint that has been read."""
-        if "rule" in state:
-            state["_stepper"] = Stepper(state.pop("rule"), **state.pop("machine"))
+        if "_machine" in state:
+            state["_stepper"] = Stepper(state.pop("_rule"), **state.pop("_machine"))
         super().__setstate__(state)
         if "_stepper" in state:
             convert.upgrade(self.defaults, self.param_groups, self.state, self._layout())

@@ -44,6 +44,10 @@ class Stepper:
         self._reset()
         _steppers.add(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a subclass or a wrapper that pickles all its attributes."""
+        return Stepper, (self.rule, self.backend, self.norm_group, self.replica_group)
+
     def forget_resumed(self) -> None:
         if self.resumed:
             self.resumed.cancel()
