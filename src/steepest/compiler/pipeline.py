@@ -84,7 +84,7 @@ class Pipeline:
     def shape(self, key: str, part: Sequence[int], whole: Sequence[int]) -> tuple[int, ...]:
         """Of a plain entry, for a parameter of which this rank has `part`. Every rank has all of an opaque one."""
         if (level := self.level(key)) is not Level.OPAQUE:
-            return level.shape(part)
+            return Level.shape(level, part)  # the Dynamo of torch 2.9 cannot bind an enum's method
         return tuple(self.rule.slots()[key].shape(tuple(whole)))  # type: ignore[misc]
 
     def level(self, key: str) -> Level:

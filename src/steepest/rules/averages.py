@@ -52,7 +52,8 @@ def momentum(decay: Value, int8_limit: float = 0.98, is_mixed: bool = False) -> 
 
     One that `is_mixed`, by a rotation or an orthogonalisation, has its weak directions scaled up, and their noise too.
     """
-    return _MOMENTA[1 + is_above(decay, int8_limit) + is_above(decay, 0.999) if is_above(decay, 0.95) else is_mixed]
+    width = 1 + is_above(decay, int8_limit) + is_above(decay, 0.999) if is_above(decay, 0.95) else is_mixed
+    return _MOMENTA[int(width)]  # the Dynamo of torch 2.9 takes no bool as an index
 
 
 def magnitude(decay: Value, holds: Literal["positive", "squared"] = "squared") -> Slot:

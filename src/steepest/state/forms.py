@@ -191,7 +191,7 @@ def _maker(form: Form, slot: Slot, dtype: torch.dtype) -> Callable[[torch.Tensor
         if level is Level.ELEMENT:
             zeros = torch.zeros_like(param, dtype=wide)
         else:
-            shape = slot.shape(tuple(whole)) if slot.shape else level.shape(param.shape)
+            shape = slot.shape(tuple(whole)) if slot.shape else Level.shape(level, param.shape)
             zeros = torch.zeros(shape, dtype=wide, device=param.device)
             if level in (Level.ROW, Level.COLUMN) and not param.is_contiguous():
                 zeros = layout.in_order(zeros, layout.memory_order(param), wide, param.device)
