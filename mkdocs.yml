@@ -28,6 +28,7 @@ nav:
       - moving-from-torch.md
       - choosing.md
       - modern.md
+      - wrappers.md
       - groups.md
       - roles.md
       - averaging.md

@@ -118,6 +118,30 @@ TABLE = {
         rate=0.02,
         elementwise=False,
     ),
+    "CAME": Row(
+        [{}, {"betas": (0.8, 0.9, 0.95), "eps": (1e-3, 1e-2), "clip_threshold": 0.7, "weight_decay": 0.1}],
+        papers.came,
+        peer="came_pytorch:CAME",
+        bad={"betas": [(0.9, 0.99), (0.9, 0.99, 1.0)], "eps": [(-1, 0), 1e-3], "clip_threshold": [0]},
+        rate=1e-3,
+        elementwise=False,
+    ),
+    "ADOPT": Row(
+        [
+            {},
+            {"clip_exp": None, "weight_decay": 0.1, "decoupled": True, "eps": 0.5},
+            {"betas": (0.8, 0.9), "eps": 0.3, "clip_exp": 0.25} | _DECAY,
+        ],
+        papers.adopt,
+        peer="timm.optim.Adopt",
+        bad={"betas": [(1.0, 0.9)], "eps": [-1], "clip_exp": [-1]},
+    ),
+    "StableAdamW": Row(
+        [{}, _MOMENTS | {"weight_decay": 0.1}],
+        papers.stable_adamw,
+        bad={"betas": [(1.0, 0.9)], "eps": [-1]},
+        elementwise=False,
+    ),
     "Muon": Row(
         [{}, {"momentum": 0.8, "nesterov": False, "ns_steps": 3, "adjust_lr_fn": "match_rms_adamw"}],
         papers.muon,

@@ -5,8 +5,9 @@ The names here, and those of the modules among them, are the public interface.
 
 from torch.optim import LBFGS, lr_scheduler, swa_utils
 
-from steepest import functional, integrations, ops, recipes, rules, schedules
+from steepest import functional, integrations, ops, recipes, rules, schedules, wrappers
 from steepest.checkpoint.pickles import name_classes as _name_classes
+from steepest.compiler.wrapping import wrap
 from steepest.functional.first_weights import init_normal_
 from steepest.groups import param_groups
 from steepest.optim.adams import Adam, Adamax, AdamW, NAdam, RAdam, SparseAdam
@@ -17,15 +18,18 @@ from steepest.optim.muon import Muon, NorMuon
 from steepest.optim.optimizer import Optimizer
 from steepest.optim.prodigy import Prodigy
 from steepest.optim.registry import create
+from steepest.optim.stable import ADOPT, CAME, StableAdamW
 from steepest.optim.torch_names import adopt_torch_names as _adopt_torch_names
 from steepest.reading.table import roles
-from steepest.rules import Rule, Slot
+from steepest.rules import Rule, Slot, Wrapper
 
 AdamWScheduleFree = ScheduleFreeAdamW
 """Another name of `ScheduleFreeAdamW`. Some trainers call `train()` and `eval()` only on a name that ends so."""
 
 __all__ = [
+    "ADOPT",
     "ASGD",
+    "CAME",
     "LAMB",
     "LARS",
     "LBFGS",
@@ -52,6 +56,8 @@ __all__ = [
     "ScheduleFreeAdamW",
     "Slot",
     "SparseAdam",
+    "StableAdamW",
+    "Wrapper",
     "create",
     "functional",
     "init_normal_",
@@ -65,6 +71,8 @@ __all__ = [
     "schedules",
     "step_in_backward",
     "swa_utils",
+    "wrap",
+    "wrappers",
 ]
 
 _name_classes()

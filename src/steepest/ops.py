@@ -2,6 +2,7 @@
 
 import builtins
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Literal, overload
 
@@ -11,6 +12,7 @@ from steepest import internals as _internals
 from steepest.tensors import derivatives as _derivatives
 from steepest.tensors import devices as _devices
 from steepest.trace import graph as _graph
+from steepest.trace import noise as _noise
 from steepest.trace import reductions as _reductions
 from steepest.trace.graph import Value
 from steepest.trace.whole import Whole as _Whole
@@ -22,21 +24,27 @@ __all__ = [
     "amax",
     "atan2",
     "clamp",
+    "cos",
     "exp",
+    "floor",
     "lerp",
     "log",
     "maximum",
     "mean",
     "minimum",
     "norm",
+    "normal",
     "pow",
     "rsqrt",
+    "sampled",
     "sign",
+    "sin",
     "size",
     "sqrt",
     "sum",
     "tanh",
     "total",
+    "uniform",
     "where",
     "whole",
 ]
@@ -109,6 +117,41 @@ def log(x: Value) -> Value:
 def tanh(x: Value) -> Value:
     """The hyperbolic tangent."""
     return _call("tanh", torch.tanh, x)
+
+
+def floor(x: Value) -> Value:
+    """The largest whole number that is not above `x`."""
+    return _call("floor", torch.floor, x)
+
+
+def cos(x: Value) -> Value:
+    """The cosine of an angle in radians."""
+    return _call("cos", torch.cos, x)
+
+
+def sin(x: Value) -> Value:
+    """The sine of an angle in radians."""
+    return _call("sin", torch.sin, x)
+
+
+def uniform(seed: Value = 0) -> Value:
+    """For each element and step its own random number, at least 0 and below 1.
+
+    It follows from `seed`, the step, the parameter's index in the optimizer and the element's in the whole parameter.
+    So two calls with one seed give the same numbers, whatever the threads, back end, layout or sharding.
+    """
+    return _noise.drawn(seed, 0, 24) * 2.0**-24
+
+
+def normal(seed: Value = 0) -> Value:
+    """As `uniform`, but normally distributed with the mean 0 and the variance 1 (Box and Muller, 1958)."""
+    radius = sqrt(-2 * log((_noise.drawn(seed, 1, 23) + 0.5) * 2.0**-23))
+    return radius * cos(_noise.drawn(seed, 2, 24) * (2.0**-23 * math.pi))
+
+
+def sampled() -> Value:
+    """Whether an element is one of those for which a slot with `every` has a value. Without such a slot, all are."""
+    return _graph.sampled(every) if _graph.is_tracing() and (every := _graph.active().every) > 1 else True
 
 
 def atan2(y: Value, x: Value) -> Value:

@@ -120,7 +120,7 @@ def test_every_rule_with_several_passes_compiles_without_atomics(build, name, ta
 @pytest.mark.parametrize(("state_dtype", "dims"), [(torch.int8, 0), (torch.int4, 3)], ids=str)
 def test_maxima_and_coded_state_along_each_axis_compile(build, state_dtype, dims):
     case = mock.Mock(ours=lambda params, **options: steepest.Optimizer(params, Peaks(), **options))
-    for source in kernels_of(variant(program_of(case, shape=(64, 64), state_dtype=state_dtype), dims, False)):
+    for source in kernels_of(variant(program_of(case, shape=(64, 64), state_dtype=state_dtype), dims, 1, False)):
         assert _has_machine_code(build(source, "sm_90"))
 
 

@@ -1,5 +1,7 @@
 """Rounding noise over many steps: it does not repeat, and it does not swamp a slot with a long memory."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -7,7 +9,6 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 import steepest
-from steepest.rules import averages
 from tests.support import make_params, train
 from tests.table import Case
 
@@ -103,8 +104,9 @@ def test_a_long_memory_keeps_more_bits_and_explain_says_so(backend, case, dtypes
 def test_a_checkpoint_that_holds_such_a_slot_in_8_bits_is_widened(name, key, distributed, monkeypatch, tmp_path):
     model = torch.nn.Linear(64, 64, bias=False)
     with monkeypatch.context() as patch:
-        for slot in (averages.Slot16, averages.Slot32):
-            patch.setattr(slot, "_narrowest", torch.int8)
+        slots = getattr(steepest.rules, name)().slots()
+        narrow = {key: dataclasses.replace(slot, narrowest=torch.int8) for key, slot in slots.items()}
+        patch.setattr(getattr(steepest.rules, name), "slots", lambda _: narrow)
         old = getattr(steepest, name)(model, state_dtype=torch.int8)
         train(old, range(2))
         saved, expected = get_optimizer_state_dict(model, old), old.torch_state_dict()["state"][0][key]

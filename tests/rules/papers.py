@@ -211,3 +211,49 @@ def soap(
             order = (q[side].T @ factors[side] @ q[side]).diag().argsort(descending=True)
             q[side], v = torch.linalg.qr(factors[side] @ q[side][:, order]).Q, v.index_select(side, order)
         yield w
+
+
+def came(w, grads, lr, eps=(1e-30, 1e-16), clip_threshold=1.0, betas=(0.9, 0.999, 0.9999), weight_decay=0.0):
+    """Algorithm 2 of Luo et al. A vector has Adafactor's step with momentum, as in their code."""
+
+    def rank_one(squares):
+        rows, columns = squares.sum(-1, keepdim=True), squares.sum(-2, keepdim=True)
+        return rows * columns / rows.sum(-2, keepdim=True)
+
+    m = v = s = torch.zeros_like(w)  # sums are linear, so the factors' averages are those of the whole average
+    for g in grads:
+        v = betas[1] * v + (1 - betas[1]) * (g**2 + eps[0])
+        u = g / (rank_one(v) if w.ndim > 1 else v).sqrt()
+        u = u / (u.square().mean().sqrt() / clip_threshold).clamp(min=1)
+        m = betas[0] * m + (1 - betas[0]) * u
+        s = betas[2] * s + (1 - betas[2]) * ((u - m) ** 2 + eps[1])
+        w = w - lr * (weight_decay * w + (m / rank_one(s).sqrt() if w.ndim > 1 else m))
+        yield w
+
+
+def adopt(
+    w, grads, lr, betas=(0.9, 0.9999), eps=1e-6, clip_exp=0.333, weight_decay=0.0, decoupled=False, maximize=False
+):
+    """Algorithm 2 of Taniguchi et al."""
+    m = 0
+    for t, g in enumerate(grads):
+        g = (-g if maximize else g) + (0 if decoupled else weight_decay * w)
+        if t == 0:
+            v = g**2
+        else:
+            limit = math.inf if clip_exp is None else t**clip_exp
+            m = betas[0] * m + (1 - betas[0]) * (g / v.sqrt().clamp(min=eps)).clamp(-limit, limit)
+            w = w - lr * (m + decoupled * weight_decay * w)
+            v = betas[1] * v + (1 - betas[1]) * g**2
+        yield w
+
+
+def stable_adamw(w, grads, lr, betas=(0.9, 0.99), eps=1e-6, weight_decay=1e-2):
+    """Algorithm 2 of Wortsman et al."""
+    m = v = 0
+    for t, g in enumerate(grads, 1):
+        beta1, beta2 = (beta * (1 - beta ** (t - 1)) / (1 - beta**t) for beta in betas)
+        m, v = beta1 * m + (1 - beta1) * g, beta2 * v + (1 - beta2) * g**2
+        rate = lr / (g**2 / v.clamp(min=eps**2)).mean().sqrt().clamp(min=1)
+        w = w - rate * (weight_decay * w + m / (v.sqrt() + eps))
+        yield w

@@ -166,10 +166,14 @@ class Delegating(Rule):
         return self.inner.update(param, grad, state, step)
 
 
+def subclass_of(cls):
+    return type("Subclass", (cls,), {"update": lambda self, *args: cls.update(self, *args)})
+
+
 @pytest.mark.parametrize("case", [case for case in MODERN if case.name in WHOLE], ids=str)
 def test_a_rule_may_call_one_with_reductions_or_whole_functions(backend, case):
     params, expected = (make_params(backend.device, torch.float64, MATRICES) for _ in range(2))
-    train(Optimizer(params, Delegating(getattr(rules, case.name)(**case.arguments)), backend=backend.name), range(3))
+    train(Optimizer(params, subclass_of(getattr(rules, case.name))(**case.arguments), backend=backend.name), range(3))
     train(case.ours(expected), range(3))
     assert_close(params, expected)
 
@@ -183,11 +187,21 @@ class HalfLAMB(rules.LAMB):
 
 @pytest.mark.parametrize(
     ("rule", "twin"),
-    [(Delegating(rules.AdamW(lr=0.1)), rules.AdamW(lr=0.1)), (HalfLAMB(lr=0.2), rules.LAMB(lr=0.1))],
-    ids=["delegating", "subclassing"],
+    [
+        (subclass_of(rules.AdamW)(lr=0.1, caution=True), rules.AdamW(lr=0.1, caution=True)),
+        (HalfLAMB(lr=0.2), rules.LAMB(lr=0.1)),
+    ],
+    ids=["cautious", "halved"],
 )
-def test_a_rule_may_call_an_elementwise_rule_or_its_own_base_class(backend, rule, twin):
+def test_a_rule_may_call_its_base_class(backend, rule, twin):
     params, expected = make_params(backend.device), make_params(backend.device)
     train(Optimizer(params, rule, backend=backend.name), range(3))
     train(Optimizer(expected, twin, backend=backend.name), range(3))
     assert_close(params, expected)
+
+
+def test_a_rule_in_a_field_is_refused_where_groups_could_not_reach_it():
+    rule, params = Delegating(rules.SGD(lr=0.5)), make_params()
+    with pytest.raises(TypeError, match=r"field 'inner'.*steepest\.Wrapper"):
+        Optimizer([{"params": params, "lr": 0}], rule)
+    assert_close(functional.update(rule, params, params, functional.init(rule, params))[0], [x / 2 for x in params])

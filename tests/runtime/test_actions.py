@@ -11,7 +11,7 @@ import torch
 
 import steepest
 from steepest.backends.llvm import launcher
-from steepest.compiler import fields
+from steepest.rules import fields
 from steepest.runtime import actions
 from tests.compact import assert_identical, snapshot
 from tests.support import BACKENDS, make_params, train

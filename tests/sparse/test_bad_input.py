@@ -52,7 +52,7 @@ def test_a_gpu_passes_it_over(device, state_dtype):
     memory = torch.zeros(3, 600, 7, device=device)
     param, rule = memory[1], steepest.rules.SGD(1.0, momentum=0.9)
     settings = Settings(Pipeline.of(rule, Clipping(skip_nonfinite=True), state_dtype=state_dtype, lazy=True))
-    operands = Operands("", param, param, forms.fresh(param, settings.pipeline))
+    operands = Operands("", param, param, forms.fresh("", param, settings.pipeline))
     grad = sparse([-1, 4, 600, 601, 2**62], torch.ones(5, 7), param)
     found = SparseRows(*sparse_rows.keys_and_order(grad._indices(), (600,)), grad._values())
     inputs, program = Inputs.of([operands], [settings]), settings.for_sparse_rows(operands)

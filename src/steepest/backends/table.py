@@ -46,6 +46,7 @@ class Fields:
         axes = REDUCED_DIMS if pass_.needs_shape else ()
         self.axes = {level: Axis(next(fields), next(fields), next(fields)) for level in axes}
         self.sizes = {axes: next(fields) for axes in pass_.sizes}
+        self.places = {index: next(fields) for index in pass_.places}
         self.copied: dict[Buffer, int] = {target: next(fields) for target in pass_.copies}  # how many values
         self.count = next(fields)
 

@@ -1,6 +1,7 @@
 """A parameter's shape and layout, as the passes of a program with reductions see them."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from steepest.backends import table
@@ -21,17 +22,39 @@ class Geometry(NamedTuple):
     is_sharded: bool
     opaque: tuple[tuple[str, int], ...]  # the sizes of those slots
     dims: tuple[tuple[int, int], ...]  # the parameter's `layout.runs`, if it lies in another order than its state
+    positions: tuple[Sequence[int], ...] | None = None  # as a `Shard` gives them, if the program has any
 
     @staticmethod
     def of(operands: Operands, program: Program) -> "Geometry | None":
         """None for an elementwise program over tensors that lie alike."""
         param, state, buffers = operands.param, operands.state, program.buffers
-        is_apart = not param.is_contiguous() and any(buffer.level is Level.BLOCK for buffer in buffers)
+        is_apart = not param.is_contiguous() and any(x.level is Level.BLOCK or x.every > 1 for x in buffers)
         if program.is_elementwise and not is_apart:
             return None
-        opaque = tuple([(name, state[name].numel()) for name, _, level in buffers if level is Level.OPAQUE])
+        opaque = tuple([(x.name, state[x.name].numel()) for x in buffers if x.level is Level.OPAQUE])
         order, dims = (tuple(range(param.ndim)), layout.runs(param)) if is_apart else (layout.memory_order(param), ())
-        return Geometry(tuple(param.shape), order, operands.whole_shape(), operands.shard is not None, opaque, dims)
+        shape, shard, positions = tuple(param.shape), operands.shard, None
+        if program.has_positions:
+            positions = shard.positions() if shard else tuple(map(range, shape))
+        return Geometry(shape, order, operands.whole_shape(), shard is not None, opaque, dims, positions)
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether some of its `positions` do not follow each other, so that no kernel can find them."""
+        return not all(isinstance(each, range) for each in self.positions or ())
+
+    def places(self) -> list[int]:
+        """The values of the `"place"` nodes: a position, and then pairs of a length and a stride."""
+        if self.positions is None:
+            return []
+        strides, runs = layout.dense_strides(self.whole, range(len(self.whole))), list[list[int]]()
+        for dim in [dim for dim in reversed(self.order) if self.shape[dim] > 1]:
+            if runs and math.prod(runs[-1]) == strides[dim]:
+                runs[-1][0] *= self.shape[dim]
+            else:
+                runs.append([self.shape[dim], strides[dim]])
+        first = sum(each[0] * stride for each, stride in zip(self.positions, strides, strict=True) if each)
+        return [first, *(number for run in runs or [[1, 1]] for number in run)]
 
     def size(self, level: Level) -> int:
         return math.prod(level.shape(self.shape))
@@ -52,6 +75,8 @@ class Geometry(NamedTuple):
                 record[axis.length], record[axis.stride], record[axis.values] = found
         for axes, field in fields.sizes.items():
             record[field] = graph.size_along(axes, self.whole)
-        for (name, _, level), field in fields.copied.items():
+        for index, field in fields.places.items():
+            record[field] = self.places()[index]
+        for (name, _, level, _), field in fields.copied.items():
             record[field] = dict(self.opaque)[name] if level is Level.OPAQUE else self.size(level)
         return record

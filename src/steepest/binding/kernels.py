@@ -15,6 +15,7 @@ from steepest.backends import sparse_rows, table
 from steepest.binding.inputs import Inputs
 from steepest.binding.launcher import Action, Batch, Launcher, Norms, Record, SparseMode, Sums, in_a_call, split
 from steepest.binding.scratch import BatchTable
+from steepest.compiler import positions
 from steepest.compiler.clipping import GradSummary
 from steepest.compiler.early_stores import with_early_stores
 from steepest.compiler.program import Program, Result
@@ -52,17 +53,18 @@ class KernelLauncher(Launcher):
         (backend, _, _, mode), _, device, _, _, self.bucket, _, _ = next(iter(records.values()))
         self._is_sparse = mode is SparseMode.ROWS
         cls = _native_launcher(backend, self._is_sparse)
-        by_program: dict[tuple[Program, int], dict[int, Record]] = defaultdict(dict)
+        by_program: dict[tuple[Program, int, int], dict[int, Record]] = defaultdict(dict)
         for index, record in records.items():
-            by_program[record.program, len(record.geometry.dims) if record.geometry else 0][index] = record
+            dims, runs = (len(x.dims), len(x.places()) // 2) if (x := record.geometry) else (0, 0)
+            by_program[record.program, dims, runs][index] = record
         self._tables: list[BatchTable] = []
-        for (program, dims), alike in by_program.items():
-            program = variant(program, dims, stores_early=backend == "llvm" and not has_peers)
+        for (program, dims, runs), alike in by_program.items():
+            program = variant(program, dims, runs, stores_early=backend == "llvm" and not has_peers)
             for own in split(alike, has_replicas, in_a_call) if program.calls else [alike]:
                 self._tables.append(BatchTable(program, own, addresses, starts, cls.run_bytes))
         self._indices = [index for each in self._tables for index in each.records]
         self.varying = [index for each in self._tables if each.program.calls for index in each.records]
-        coupled = max([len(program.totals) + len(program.shared_stores) for program, _ in by_program])
+        coupled = max([len(program.totals) + len(program.shared_stores) for program, *_ in by_program])
         shared = torch.zeros(len(GradSummary._fields) + coupled, dtype=torch.float64, device=device)
         self._native: table.Launcher = cls([each.batch for each in self._tables], starts[-1], shared)
         self._grads, self._places, self._run = grads, np.array(self._indices), None
@@ -136,14 +138,14 @@ def _native_launcher(backend: str, is_sparse: bool) -> type[table.Launcher]:
     return found
 
 
-def variant(program: Program, dims: int, stores_early: bool) -> Program:
-    """`dims`: as in a `Pass`."""
-    if (dims, stores_early) not in program.variants:
+def variant(program: Program, dims: int, runs: int, stores_early: bool) -> Program:
+    """`dims`: as in a `Pass`. `runs`: how many lead to the elements' positions."""
+    if (key := (dims, runs, stores_early)) not in program.variants:
         own = with_early_stores(program) if stores_early else program
         strided = {x: dataclasses.replace(x, dims=dims) for x in own.passes if dims and x.domain is Level.ELEMENT}
-        parts = [strided.get(part, part) if isinstance(part, Pass) else part for part in own.parts]
-        program.variants[dims, stores_early] = dataclasses.replace(own, parts=tuple(parts))
-    return program.variants[dims, stores_early]
+        parts = [positions.from_offsets(strided.get(x, x), runs) if isinstance(x, Pass) else x for x in own.parts]
+        program.variants[key] = dataclasses.replace(own, parts=tuple(parts))
+    return program.variants[key]
 
 
 class _KernelBatch(Batch):
@@ -189,7 +191,7 @@ class _KernelBatch(Batch):
         return memory.as_strided(shape, layout.dense_strides(shape, self._order(buffer.level)))
 
     def fitted(self, result: Result, value: torch.Tensor, inputs: Inputs) -> torch.Tensor:
-        (_, dtype, level), device = result.buffer, self.device
+        dtype, level, device = result.buffer.dtype, result.buffer.level, self.device
         order = range(value.ndim) if result.slot else self._order(level)
         is_ready = (value.dtype, value.device) == (dtype, device) and layout.is_plain(value) and level
         # The last pass overwrites the state while it reads the results.

@@ -76,7 +76,7 @@ def layout_of(tensors: Mapping[str, torch.Tensor], program: Program) -> Hashable
 
 
 def _can_join(tensors: Mapping[str, torch.Tensor], program: Program) -> bool:
-    scalars = [tensors[name] for name, _, level in program.buffers if level is Level.TENSOR]
+    scalars = [tensors[buffer.name] for buffer in program.buffers if buffer.level is Level.TENSOR]
     is_alike = all(not scalar.ndim and scalar.device == tensors[PARAM].device for scalar in scalars)
     return is_alike and all(layout.is_ordinary(tensors[buffer.name]) for buffer in program.buffers)
 
@@ -127,8 +127,8 @@ class _TensorBatch(Batch):
             params = [{name: tensor.clone() for name, tensor in params[0].items()}]
         norms = [self._norms[index] for index in self.indices] if self._norms else []
         hyperparameters = inputs.settings[self.group].hyperparameters
-        of_step = hyperparameters, inputs.shared, self._seeds, norms, self.geometry.whole, self.device, workspace
-        given = executor.Given(params, values, *of_step)
+        of_step = hyperparameters, inputs.shared, self._seeds, norms, self.geometry.whole, self.geometry.positions or ()
+        given = executor.Given(params, values, *of_step, self.device, workspace)
         for index in range(start, stop):
             pass_ = self.program.passes[index]
             shape = pass_.domain.shape(params[0][GRAD].shape)

@@ -9,11 +9,11 @@ import torch
 
 from steepest.checkpoint import averages, format_1, matching, origin, saved_state
 from steepest.checkpoint.template import Template
-from steepest.compiler import fields
 from steepest.compiler.pipeline import Pipeline
 from steepest.formats.entries import AVERAGE, EMA, STEP, TRAINING_WEIGHTS, UNSTARTED
-from steepest.rules import Rule
+from steepest.rules import fields, wrapped
 from steepest.settings import learning_rates, options, parsing
+from steepest.settings.algorithm import Algorithm
 from steepest.settings.groups import check_groups, named_params, pipeline_of
 from steepest.settings.options import Group
 from steepest.state.maker import StateMaker
@@ -24,12 +24,12 @@ _OWN = ("params", "param_names", origin.FORMAT, origin.ALGORITHM)
 class Layout(NamedTuple):
     """What decides the state of an optimizer's parameters, beside its groups."""
 
-    rule: type[Rule]
+    algorithm: Algorithm
     as_stepped: Callable[[list[Group]], list[Group]]
 
     def pipelines(self, groups: Sequence[Group]) -> dict[torch.Tensor, Pipeline]:
-        meant = [group | parsing.texts_in(group, self.rule, {}) for group in groups]
-        stepped = [(each["params"], pipeline_of(self.rule, each)) for each in self.as_stepped(meant)]
+        meant = [group | parsing.texts_in(group, self.algorithm.of(group), {}) for group in groups]
+        stepped = [(each["params"], pipeline_of(self.algorithm, each)) for each in self.as_stepped(meant)]
         return {param: pipeline for params, pipeline in stepped for param in params}
 
 
@@ -55,16 +55,29 @@ def written(
                 first = maker.complete(name, param, None, pipelines[param]).entries
             first[STEP].fill_(UNSTARTED if state else 0)
             state = {key: first[key] for key in first if key not in AVERAGE} | state
+        elif STEP in state and isinstance(pipelines[param].rule, wrapped.Wrapped):
+            state = _with_slots_of_wrappers(name, param, state, pipelines[param], maker)
         if state:
             states[key] = averages.as_saved(param, state, pipelines[param])
-    stamp = origin.stamp(layout.rule)
-    stamp[origin.ALGORITHM] += origin.INSIDE * is_inside
     for group in state_dict["param_groups"]:
+        stamp = origin.stamp(layout.algorithm, group)
+        stamp[origin.ALGORITHM] += origin.INSIDE * is_inside
         # Without NumPy's scalars, which `torch.load(weights_only=True)` refuses.
         group.update({key: fields.plain(value) for key, value in group.items() if key not in _OWN} | stamp)
         for name in options.OF_THE_MACHINE:  # ZeroRedundancyOptimizer copies them into the groups
             group.pop(name, None)
     return state_dict
+
+
+def _with_slots_of_wrappers(
+    name: str, param: torch.Tensor, state: Group, pipeline: Pipeline, maker: StateMaker
+) -> Group:
+    """A group may have got a wrapper since the parameter's last step."""
+    table, own = pipeline.at(param.shape).table, wrapped.parts_of(pipeline.rule)[0].slots()
+    missing = [slot for slot in table.slots if slot.name not in own and not table.found(slot, state)]
+    with torch.no_grad():
+        first = maker.complete(name, param, None, pipeline).entries if missing else {}
+    return state | {entry.key: first[entry.key] for slot in missing for entry in table.found(slot, first)}
 
 
 def read(
@@ -76,12 +89,12 @@ def read(
     """
     if not {"state", "param_groups"} <= saved.keys():
         raise ValueError(f"an optimizer's checkpoint has 'state' and 'param_groups'; this has {list(saved)[:5]}")
-    saved_groups = [dict(origin.checked(group, layout.rule)) for group in saved["param_groups"]]
+    saved_groups = [dict(origin.checked(group, layout.algorithm.rule)) for group in saved["param_groups"]]
     saved_states = averages.gathered({**saved, "state": matching.by_keys(saved["state"], _keys(saved))})
     format_1.upgrade_averages(saved_groups, saved_states)
     pairs = matching.match(saved_groups, own)
-    groups = [_merge(group, theirs, layout.rule, requested) for group, (theirs, _) in zip(own, pairs, strict=True)]
-    check_groups(layout.rule, groups)
+    groups = [_merge(mine, theirs, layout.algorithm, requested) for mine, (theirs, _) in zip(own, pairs, strict=True)]
+    check_groups(layout.algorithm, groups)
     pipelines, keys = layout.pipelines(groups), [key for _, keys in pairs for key in keys]
     states: dict[Any, Any] = defaultdict(dict)
     for (name, index, param), key in zip(named_params(groups), keys, strict=True):
@@ -97,12 +110,14 @@ def read(
     return groups, states
 
 
-def _merge(own: Group, saved: Group, rule: type[Rule], requested: Set[str]) -> Group:
+def _merge(own: Group, saved: Group, algorithm: Algorithm, requested: Set[str]) -> Group:
     """The saved settings. What the checkpoint lacks, such as our options in torch's, keeps its value."""
-    saved = format_1.settings(saved, own, rule) | saved | parsing.texts_in(saved, rule, own)
+    origin.check_wrappers(saved, own, algorithm)
+    saved = format_1.settings(saved, own, algorithm.rule) | saved | parsing.texts_in(saved, algorithm.of(own), own)
     group = own | {key: _copied(value, own.get(key)) for key, value in saved.items() if key not in _OWN}
-    group.update({name: own[name] for name in requested - options.switched_on(saved) if name in own})
+    group.update({name: own[name] for name in requested - options.switched_on(algorithm.rule, saved) if name in own})
     group["state_dtype"] = own["state_dtype"]  # the state is converted to it
+    algorithm.settle(group, {})
     if learning_rates.RELATIVE not in saved and "initial_lr" in saved:
         group[learning_rates.RELATIVE] = float(saved["initial_lr"])
     return group
@@ -127,7 +142,7 @@ def upgrade(defaults: Group, groups: Sequence[Group], states: dict[Any, Any], la
             others = {key: state[key] for key in AVERAGE if key in state and key != EMA}
             state.update(averages.others_as_held(name, param, others))
     for group in groups:
-        group.update(origin.stamp(layout.rule))
+        group.update(origin.stamp(layout.algorithm, group))
 
 
 def expanded(state_dict: dict[str, Any], layout: Layout, groups: Sequence[Group]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from steepest import rules
 from steepest.checkpoint import saved_state
 from steepest.checkpoint.origin import FORMAT
 from steepest.compiler.pipeline import Pipeline
@@ -21,6 +22,11 @@ _LACKED: dict[str, Group] = {
     "NorMuon": {"transposed": False},
 }
 """By algorithm, the fields that it did not have, with the values that its runs went by."""
+_DIVISORS: dict[Any, dict[str, str]] = {
+    rules.Adamax: {"exp_avg": "exp_inf"},
+    rules.AdEMAMix: {"exp_avg_fast": "exp_avg_sq"},
+    rules.Adam | rules.NAdam | rules.RAdam | rules.LAMB | rules.Muon | rules.Prodigy: {"exp_avg": "exp_avg_sq"},
+}
 
 
 def is_of(group: Mapping[str, Any]) -> bool:
@@ -46,9 +52,14 @@ def upgrade_averages(groups: Sequence[Group], states: dict[Any, Any]) -> None:
 
 
 def recoded(name: str, param: torch.Tensor, state: dict[str, Any], pipeline: Pipeline) -> dict[str, Any]:
-    """A slot that does not say what it `holds` was quantized as a signed one. If it is none, this decodes the state."""
-    declared, table = pipeline.rule.slots(), pipeline.table
-    slots = tuple([slot._replace(holds=declared[slot.name].holds or "signed") for slot in table.slots])
+    """Decodes state whose codes meant something else.
+
+    A slot that did not say what it `holds` was quantized as a signed one, and a subclass inherited the divisors.
+    """
+    declared, table = pipeline.slots(), pipeline.table
+    divisors = next((found for cls, found in _DIVISORS.items() if isinstance(pipeline.rule, cls)), {})
+    slots = tuple([x._replace(holds=declared[x.name].holds or "signed") for x in table.slots])
+    slots = tuple([x._replace(divisor=x.divisor or divisors.get(x.name)) for x in slots])
     if slots == table.slots or not (old := Table.of(slots, table.averaged)).has_codes(state):
         return state
     return saved_state.read(name, param, state, dataclasses.replace(pipeline, table=old, state_dtype=torch.float32))

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-_PUBLIC = ("steepest.rules", "steepest.functional", "steepest.recipes", "steepest")
+_PUBLIC = ("steepest.rules", "steepest.functional", "steepest.recipes", "steepest.wrappers", "steepest")
 _RULES = "adafactor adagrad adam ademamix base lamb lion muon rprop schedule_free sgd soap"
 _MODULES = {f"steepest.rules._{name}": "steepest.rules" for name in _RULES.split()}
 _MODULES["steepest.functional._state"] = "steepest.functional"

@@ -1,5 +1,6 @@
 """One parameter's saved state: whether it is whole, and its copy in the optimizer's own form."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Mapping
@@ -8,13 +9,12 @@ from typing import Any
 import torch
 
 from steepest.checkpoint import averages
-from steepest.checkpoint.origin import ALGORITHM
-from steepest.compiler import fields
+from steepest.checkpoint.origin import ALGORITHM, needs_count
 from steepest.compiler.pipeline import Pipeline
 from steepest.distributed import sharded_state
 from steepest.formats.entries import AVERAGE, STEP, TRAINING_WEIGHTS, Table
 from steepest.internals import sharding
-from steepest.rules import Rule
+from steepest.rules import Rule, fields
 from steepest.settings.options import Group
 from steepest.state import forms
 from steepest.tensors import layout
@@ -32,16 +32,16 @@ def check_complete(name: str, param: torch.Tensor, saved: Mapping[str, Any], pip
         return
     if torch.nn.parameter.is_lazy(param):
         raise ValueError(f"the checkpoint has state for {name}, which has no shape yet: load the model's weights first")
-    rule, table = pipeline.rule, pipeline.at(param.shape).table
+    rule, table = pipeline.rule, pipeline.at(param.shape, name).table
     missing = [slot.name for slot in table.slots if not table.found(slot, saved)]
     if missing and any(
         isinstance(saved[key], torch.Tensor)
         for key in saved.keys() - pipeline.table.entries.keys() - {*AVERAGE, TRAINING_WEIGHTS}
     ):
         raise ValueError(f"the checkpoint is of another algorithm: {name} has the state {list(saved)}, not {missing}")
-    if ALGORITHM in group or not rule._needs_count():
+    if ALGORITHM in group or not needs_count(rule):
         missing = [key for key in missing if not _can_be_switched_off(rule, key)]
-    if STEP not in saved and rule._needs_count():
+    if STEP not in saved and needs_count(rule):
         missing.append(STEP)
     if missing:
         advice = "it is damaged or of another algorithm; to start a parameter afresh, delete all of its state"
@@ -75,8 +75,12 @@ def _can_be_switched_off(rule: Rule, slot: str) -> bool:
     """Then a run that switched it on after the parameter's last step does not have it yet, as with `amsgrad`."""
     values, all_slots = fields.of(rule), rule.slots().keys()
     switches = [name for name, value in values.items() if isinstance(value, int | float | torch.Tensor)]
-    variants = (fields.unchecked(type(rule), values | {name: 0}).slots().keys() for name in switches)
-    return any(slot not in slots and slots < all_slots for slots in variants)
+    for name in switches:
+        with contextlib.suppress(ZeroDivisionError):  # then 0 is out of range
+            slots = fields.unchecked(type(rule), values | {name: 0}).slots().keys()
+            if slot not in slots and slots < all_slots:
+                return True
+    return False
 
 
 def read(name: str, param: torch.Tensor, saved: Mapping[str, Any], pipeline: Pipeline) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The options that look at whole gradients before a step: clipping, skipping and a what a loss scaler has found."""
+"""The options that look at whole gradients before a step: clipping, skipping and what a loss scaler has found."""
 
 import math
 from dataclasses import dataclass

@@ -5,6 +5,7 @@ and what a whole function takes or gives.
 """
 
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -41,11 +42,22 @@ def _load(buffer: Buffer, domain: Level) -> Node:
     return graph.load(seen) if seen.level in (Level.TENSOR, Level.BLOCK) else graph.load(seen, Level.ELEMENT)
 
 
-def _may_stay(buffer: Buffer, node: Node) -> bool:
-    """Whether `node` is `where(condition, old, new)` with one condition for all. Then `old` need not be touched."""
+def _when_it_stays(buffer: Buffer, node: Node) -> Node | bool:
+    """A condition for the whole tensor, under which `node` is the old value. Then that need not be touched."""
     if node.op != "where" or node.args[0].level is not Level.TENSOR or node.args[0].op == "constant":
-        return False
-    return node.args[1].op == "load" and bool(node.args[1].detail == buffer)
+        return node.op == "load" and bool(node.detail == buffer)
+    condition, a, b = node.args[0], *(_when_it_stays(buffer, arm) for arm in node.args[1:])
+    arms = [test if x is True else test & x for test, x in ((condition, a), (~condition, b)) if x is not False]
+    return functools.reduce(operator.or_, arms) if arms else False
+
+
+def _otherwise(buffer: Buffer, node: Node) -> Node:
+    """`node` where it does not stay, without loading the old value for nothing."""
+    if node.op == "where" and node.args[0].level is Level.TENSOR and node.args[0].op != "constant":
+        for old, other in (node.args[1:], node.args[:0:-1]):
+            if _when_it_stays(buffer, old) is True:
+                return other
+    return node
 
 
 def _is_known_on_the_host(node: Node) -> bool:
@@ -78,8 +90,9 @@ class Cutter:
             self._summed(total)
         last = _Draft()
         for buffer, node in stores.items():
-            if buffer.level is Level.ELEMENT and _may_stay(buffer, node):
-                last.unless[buffer], last.stores[buffer] = (self._lowered(x, Level.ELEMENT) for x in node.args[::2])
+            if buffer.level is Level.ELEMENT and isinstance(stays := _when_it_stays(buffer, node), Node):
+                last.unless[buffer] = self._lowered(stays, Level.ELEMENT)
+                last.stores[buffer] = self._lowered(_otherwise(buffer, node), Level.ELEMENT)
             elif buffer.level in (Level.TENSOR, Level.BLOCK, Level.ELEMENT):
                 last.stores[buffer] = self._lowered(node, Level.ELEMENT)
             elif node.op != "load" or node.detail != buffer:

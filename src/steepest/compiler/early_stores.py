@@ -5,13 +5,12 @@ rest either follows in the same native call, or can be taken up again after an i
 """
 
 import dataclasses
-from collections.abc import Mapping
 
 from steepest.compiler.program import Program, is_skipped_alone
 from steepest.formats.entries import PARAM
 from steepest.trace import graph
 from steepest.trace.graph import Buffer, Kind, Level, Node
-from steepest.trace.passes import Pass
+from steepest.trace.passes import Pass, substituted
 
 
 def with_early_stores(program: Program) -> Program:
@@ -25,7 +24,7 @@ def with_early_stores(program: Program) -> Program:
     if not (stores := _finished(early, last)):
         return program
     loads = {node: graph.load(buffer) for buffer, node in stores.items()}
-    rest = _reading(loads, {buffer: node for buffer, node in last.stores.items() if buffer not in stores})
+    rest = substituted({buffer: node for buffer, node in last.stores.items() if buffer not in stores}, loads)
     passes = {
         early: dataclasses.replace(early, stores=stores, skip=last.skip),
         last: dataclasses.replace(last, stores=rest),
@@ -40,6 +39,7 @@ def _finished(early: Pass, last: Pass) -> dict[Buffer, Node]:
         for buffer, node in last.stores.items()
         if buffer.name != PARAM
         and buffer not in last.unless
+        and buffer.every == 1
         and (buffer.level, buffer.dtype, node.level, node.kind)
         == (Level.ELEMENT, last.dtype, Level.ELEMENT, Kind.FLOAT)
         and node.args
@@ -51,14 +51,3 @@ def _finished(early: Pass, last: Pass) -> dict[Buffer, Node]:
         if not (needed := {node.detail for node in nodes if node.op == "load"} & stores.keys()):
             return stores
         stores = {buffer: node for buffer, node in stores.items() if buffer not in needed}
-
-
-def _reading(loads: Mapping[Node, Node], stores: Mapping[Buffer, Node]) -> dict[Buffer, Node]:
-    """`stores`, with these loads in place of their nodes."""
-    new = dict(loads)
-    for node in graph.ordered(stores.values(), enter=lambda node: node not in loads):
-        if node not in new:
-            is_same = node.level is Level.TENSOR or not node.args
-            args = () if is_same else tuple([new[arg] for arg in node.args])
-            new[node] = node if is_same else Node(node.op, args, node.kind, node.level)
-    return {buffer: new[node] for buffer, node in stores.items()}

@@ -9,11 +9,10 @@ from collections.abc import Hashable, Iterator, Mapping
 
 import torch
 
-from steepest.compiler import fields
 from steepest.compiler.pipeline import Pipeline
 from steepest.compiler.tracing import Settings
-from steepest.compiler.trial import Trial
 from steepest.formats.entries import SlotSpec, Table
+from steepest.rules import fields
 from steepest.trace import graph
 from steepest.trace.graph import Level, Node
 
@@ -28,7 +27,7 @@ def _found(kernel_key: Hashable) -> dict[Table, Table]:
 
 def completed(pipeline: Pipeline) -> Pipeline:
     """With a table in which every slot says what it holds."""
-    declared, table = pipeline.rule.slots(), pipeline.table
+    declared, table = pipeline.slots(), pipeline.table
     quantizable = [slot for slot in table.slots if slot.level is Level.ELEMENT and slot.narrowest != torch.float32]
     if not (undeclared := {slot.name for slot in quantizable if declared[slot.name].holds is None}):
         return pipeline
@@ -43,8 +42,7 @@ def _traces(pipeline: Pipeline) -> Iterator["_Uses"]:
     settings = Settings(pipeline)
     for shape in _SHAPES:
         try:
-            trial = Trial(pipeline.rule, settings.hyperparameters, shape, torch.float32, torch.device("cpu"))
-            yield _Uses(*settings.traced_rule(shape, trial))
+            yield _Uses(*settings.traced_rule(shape))
         except Exception:  # it need not take this shape. A faulty rule fails again at its step, with its parameter
             continue
 

@@ -56,6 +56,9 @@ class Shard(Protocol):
     def axes(self) -> list[Axis]:
         """In the order in which its cuts are undone, and those with copies first."""
 
+    def positions(self) -> tuple[Sequence[int], ...]:
+        """Along each dimension, those that this rank has: a `range` where they follow each other."""
+
     def cut(self, whole: torch.Tensor, level: Level) -> torch.Tensor: ...
 
 

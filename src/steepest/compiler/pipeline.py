@@ -9,15 +9,16 @@ import torch
 from steepest import ops
 from steepest.compiler.clipping import Clipping, GradSummary
 from steepest.formats import average, codecs, rounding
-from steepest.formats.entries import EMA, GRAD, PARAM, RESIDUAL, STEP, Form, SlotSpec, Table
+from steepest.formats.entries import EMA, GRAD, MOVED, PARAM, RESIDUAL, STEP, Form, SlotSpec, Table
 from steepest.formats.rounding import Noise
 from steepest.rules import Rule, Slot
-from steepest.rules.base import INT4
+from steepest.rules.base import INT4, Slots, Update
 from steepest.rules.terms import capped
 from steepest.trace import graph, reductions
-from steepest.trace.graph import Kind, Level, Node, TraceError, Value
+from steepest.trace.graph import Buffer, Kind, Level, Node, TraceError, Value
 
 ROUNDINGS = ("stochastic", "nearest", "compensated")
+_SCALAR = Slot(scalar=True)
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,10 @@ class Pipeline:
     rounding: str
     differentiable: bool
     first_values: tuple[tuple[str, Value], ...]  # of the slots that declare a number to start from
+    copies: tuple[tuple[str, str], ...]  # each slot that follows the weights, with the entry that is 0 so long
     lazy: bool
     ema_warmup: bool
+    maximize: bool
     by_rows: bool = False  # whether it runs on looked-up rows, whose average has caught up already
     by_blocks: bool = False  # whether the gradient -0.0 marks an element that only shares a block with looked-up ones
 
@@ -48,49 +51,56 @@ class Pipeline:
         skippable: bool = False,
         lazy: bool = False,
         ema_warmup: bool = True,
+        maximize: bool = False,
     ) -> "Pipeline":
         """`skippable`: whether the state may come from a step that was skipped."""
-        declared, divisors = rule.slots().items(), rule._divisors()
-        slots = tuple([SlotSpec.of(name, slot, divisors.get(name)) for name, slot in declared])
-        table, lazy = Table.of(slots, ema_decay is not None), bool(lazy) or rule._is_lazy()
+        declared = _slots(rule).items()
+        slots = tuple([SlotSpec.of(name, slot) for name, slot in declared])
+        table, lazy = Table.of(slots, ema_decay is not None), bool(lazy) or rule.sparse_gradients == "lazy"
         if lazy and state_dtype == INT4:  # a row at rest is quantized anew with its block, and never forgets
             state_dtype = torch.int8
         first_values = tuple([(name, slot.init) for name, slot in declared if skippable and _declares_number(slot)])
-        storage = state_dtype, rounding, bool(differentiable)
-        return Pipeline(rule, table, clipping, ema_decay, *storage, first_values, lazy, bool(ema_warmup))
+        copies = tuple([(name, slot.until or MOVED) for name, slot in declared if slot.copies_weights])
+        storage, switches = (state_dtype, rounding, bool(differentiable)), (lazy, bool(ema_warmup), bool(maximize))
+        return Pipeline(rule, table, clipping, ema_decay, *storage, first_values, copies, *switches)
 
-    @property
-    def rests_without_gradient(self) -> bool:
-        """Whether an element with a zero gradient stays as it is."""
-        return self.ema_decay is None and self.rule._rests_without_gradient()
+    def slots(self) -> Mapping[str, Slot]:
+        return _slots(self.rule)
 
-    def at(self, whole: Sequence[int]) -> "Pipeline":
+    def at(self, whole: Sequence[int], name: str = "a parameter") -> "Pipeline":
         """For a parameter of the shape `whole`: its table has only the slots that this one has."""
         if not self.table.by_shape:
             return self
-        declared, slots = self.rule.slots(), []
+        declared, slots = self.slots(), []
         for spec in self.table.slots:
             slot = declared[spec.name]
-            if slot.when is None or slot.when(tuple(whole)):
+            if _has(spec.name, slot, name, tuple(whole)):
                 is_each = slot.reduced and reductions.length(whole, slot.reduced) == 1
                 slots.append(spec._replace(level=Level.ELEMENT) if is_each else spec)
         return self.with_table(Table.of(tuple(slots), self.table.averaged))
 
     def with_table(self, table: Table) -> "Pipeline":
         storage = self.state_dtype, self.rounding, self.differentiable
-        switches = self.lazy, self.ema_warmup, self.by_rows, self.by_blocks
-        return Pipeline(self.rule, table, self.clipping, self.ema_decay, *storage, self.first_values, *switches)
+        switches = self.lazy, self.ema_warmup, self.maximize, self.by_rows, self.by_blocks
+        firsts = self.first_values, self.copies
+        return Pipeline(self.rule, table, self.clipping, self.ema_decay, *storage, *firsts, *switches)
 
     def shape(self, key: str, part: Sequence[int], whole: Sequence[int]) -> tuple[int, ...]:
         """Of a plain entry, for a parameter of which this rank has `part`. Every rank has all of an opaque one."""
+        if (entry := self.table.entries.get(key)) and entry.every > 1:
+            return entry.shape(torch.Size(part))
         if (level := self.level(key)) is not Level.OPAQUE:
             return Level.shape(level, part)  # the Dynamo of torch 2.9 cannot bind an enum's method
-        return tuple(self.rule.slots()[key].shape(tuple(whole)))  # type: ignore[misc]
+        return tuple(self.slots()[key].shape(tuple(whole)))  # type: ignore[misc]
 
     def level(self, key: str) -> Level:
         """Of an entry, the parameter or the gradient."""
         entry = self.table.entries.get(key)
         return entry.level if entry else Level.ELEMENT
+
+    def buffer(self, key: str, dtype: torch.dtype) -> Buffer:
+        entry = self.table.entries.get(key)
+        return Buffer(key, dtype, entry.level, entry.every) if entry else Buffer(key, dtype, Level.ELEMENT)
 
     def __call__(self, old: Mapping[str, Node], stats: GradSummary) -> tuple[dict[str, Value], Value]:
         """The new parameter and state, and the condition under which to keep the old ones. `old` has the loads."""
@@ -107,7 +117,7 @@ class Pipeline:
         for name, value in self.first_values:
             if name in state:
                 state[name] = ops.where(1 / old[STEP] < 0, value, state[name])  # only for the count UNSTARTED
-        new_param, slots = self.checked(self.rule.update(param, grad, state, step))
+        new_param, slots = self.stepped(param, grad, state, old[STEP])
         idle = None
         if self.by_blocks:
             idle = (old[GRAD] == 0) & (1 / old[GRAD] < 0)
@@ -116,6 +126,32 @@ class Pipeline:
         noise = Noise(graph.seed(), step, graph.index(), old[GRAD])
         stored = self._encoded(new_param, slots, forms, old, noise, idle)
         return {STEP: step, **self._averaged(old), **stored}, decision.skipped
+
+    def stepped(self, param: Value, grad: Value, state: Slots, count: Value) -> Update:
+        """The rule's part. `count` is that of the steps before this one."""
+        scalars = {STEP: count, **state}
+        given = {name: value for name, value in state.items() if name != MOVED}
+        given |= {name: ops.where(scalars[flag] > 0, state[name], param) for name, flag in self.copies if name in state}
+        names, title = sorted(given), f"{type(self.rule).__name__}.update"
+        graph.active().step, graph.active().every = count + 1, self.table.every
+        given |= {x.name: ops.where(ops.sampled(), given[x.name], 0) for x in self.table.slots if x.every > 1}
+        result = self.rule.update(param, -grad if self.maximize else grad, given, count + 1)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            found = "something else"
+        elif sorted(result[1]) != names:
+            found = f"the slots {sorted(result[1])}"
+        else:
+            moved = {MOVED: ops.where(self._moves(), 1, state[MOVED])} if MOVED in state else {}
+            return result[0], {**result[1], **moved}
+        wanted = ", ".join(f"{name!r}: ..." for name in names)
+        raise TraceError(
+            f"{title} returned {found}. It must give the new parameter and "
+            f"every slot that slots() declares: write `return new_param, {{{wanted}}}`"
+        )
+
+    def _moves(self) -> Value:
+        """Whether a step moves the weights. `torch.distributed.checkpoint` takes one at rate 0 before it loads them."""
+        return getattr(self.rule, "lr", 1) != 0
 
     def _spared(self, idle: Value, old: Mapping[str, Value], new: Mapping[str, Value]) -> dict[str, Value]:
         return {key: ops.where(idle, old[key], x) if self.level(key) is Level.ELEMENT else x for key, x in new.items()}
@@ -130,7 +166,7 @@ class Pipeline:
 
     def counted(self, old: Mapping[str, Value]) -> dict[str, Value]:
         """The scalars of the average after this step, whether or not the parameter takes it."""
-        return average.counted(old, self.ema_decay, self.ema_warmup, self.rule._moves_weights())
+        return average.counted(old, self.ema_decay, self.ema_warmup, self._moves())
 
     def _averaged(self, old: Mapping[str, Value]) -> dict[str, Value]:
         if self.ema_decay is None:
@@ -172,23 +208,33 @@ class Pipeline:
             new[PARAM] = param if self.rounding == "nearest" else rounded(PARAM, param)
         return new
 
-    def checked(self, result: object) -> tuple[Value, Mapping[str, Value]]:
-        declared = sorted([slot.name for slot in self.table.slots])
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
-            found = "something else"
-        elif sorted(result[1]) != declared:
-            found = f"the slots {sorted(result[1])}"
-        else:
-            return result
-        wanted = ", ".join(f"{name!r}: ..." for name in declared)
-        raise TraceError(
-            f"{type(self.rule).__name__}.update returned {found}. It must give the new parameter and "
-            f"every slot that slots() declares: write `return new_param, {{{wanted}}}`"
-        )
-
 
 def arithmetic_dtype(param: torch.dtype) -> torch.dtype:
     return torch.float64 if param in (torch.float64, torch.complex128) else torch.float32
+
+
+def _has(key: str, slot: Slot, name: str, whole: tuple[int, ...]) -> bool:
+    """Whether a parameter has the slot. Raises if the slot's functions cannot take its shape."""
+    try:
+        if slot.when and not slot.when(whole):
+            return False
+        if slot.shape and not all(length >= 0 for length in torch.Size(slot.shape(whole))):
+            raise ValueError(f"the slot's would be {slot.shape(whole)}")
+    except Exception as error:
+        raise ValueError(f"the slot {key!r} cannot take {name}, of the shape {whole}: {error!r}") from error
+    return True
+
+
+def _slots(rule: Rule) -> Mapping[str, Slot]:
+    slots = rule.slots()
+    if MOVED in slots:
+        raise TraceError(f"a rule names a slot {MOVED!r}, which is reserved: rename it")
+    for name, slot in slots.items():
+        if slot.until not in (None, STEP) and not (slot.until in slots and slots[slot.until].scalar):
+            raise ValueError(f"until of the slot {name!r} must be 'step' or a scalar slot, got {slot.until!r}")
+        if slot.divided_by is not None and slot.divided_by not in slots:
+            raise ValueError(f"divided_by of the slot {name!r} must be another slot, got {slot.divided_by!r}")
+    return {**slots, MOVED: _SCALAR} if any(x.copies_weights and not x.until for x in slots.values()) else slots
 
 
 def _declares_number(slot: Slot) -> bool:

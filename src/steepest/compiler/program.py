@@ -89,6 +89,11 @@ class Program:
         return len(self.parts) == 1 and not self.passes[0].needs_shape and not self.is_coupled
 
     @functools.cached_property
+    def has_positions(self) -> bool:
+        """Whether it must know where each element lies in the whole parameter."""
+        return any(each.has_positions or each.places for each in self.passes)
+
+    @functools.cached_property
     def used(self) -> set[str]:
         """The names of the buffers of which it reads or writes more than one number."""
         return {buffer.name for each in self.passes for buffer in (*each.streams, *each.copies)}
@@ -99,7 +104,7 @@ class Program:
         levels = {buffer.level for buffer in (*self.buffers, *self.kept)} - {Level.TENSOR}
         levels |= {each.buffer.level for each in self.sums}
         sizes = {axes for each in self.passes for axes in each.sizes}
-        is_alone = not (self.calls or self.is_coupled)
+        is_alone = not (self.calls or self.is_coupled or self.has_positions)
         return is_alone and levels <= {Level.ELEMENT, Level.ROW} and sizes <= {AXES[-1]}
 
     @functools.cached_property

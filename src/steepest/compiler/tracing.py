@@ -2,12 +2,13 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
-from steepest.compiler import fields
+from steepest.compiler import purity, zero_gradient
 from steepest.compiler.clipping import GradSummary
 from steepest.compiler.cutting import Cutter
 from steepest.compiler.operands import Operands
@@ -15,10 +16,12 @@ from steepest.compiler.pipeline import Pipeline, arithmetic_dtype
 from steepest.compiler.program import Program
 from steepest.compiler.trial import Trial
 from steepest.formats.entries import EMA, EMA_SHARE, EMA_STEPS, GRAD, PARAM, STEP, Table
+from steepest.rules import fields
 from steepest.trace import graph
 from steepest.trace.graph import Buffer, Kind, Level, Node, TraceError, Value
 
 _Dtypes = tuple[tuple[str, torch.dtype], ...]
+_Traced = tuple[Node, dict[str, Node], dict[str, Node]]
 _LEVELS = {
     Level.TENSOR: "one value",
     Level.MATRIX: "a value for each matrix",
@@ -83,6 +86,8 @@ class Settings:
         if param.is_complex() and (program.asks_for_shape or not program.is_elementwise):
             name = type(self.pipeline.rule).__name__
             raise TypeError(f"{name} does not support complex parameters, and {operands.name} is {param.dtype}")
+        if program.has_positions and math.prod(shape) > 2**32:
+            raise ValueError(f"{operands.name} has over 2**32 elements, which its step cannot tell apart")
         return program
 
     def for_sparse_rows(self, operands: Operands) -> Program:
@@ -101,12 +106,25 @@ class Settings:
         )
 
     def can_step_rows(self, param: torch.Tensor) -> bool:
-        """Whether the rule's step of a row needs nothing of the others, or of the whole."""
+        """Whether the rule's step of a row needs nothing of the others, and it does its job with some left out."""
         if (shape := param.shape) not in self._by_rows:
             program = self.outline(shape, param.device)
             is_rowwise = program.is_elementwise or (len(shape) > 1 and program.is_rowwise)
-            self._by_rows[shape] = is_rowwise and self.pipeline.rule._can_be_lazy()
+            self._by_rows[shape] = is_rowwise and not self._returns_to_a_copy(tuple(shape))
         return self._by_rows[shape]
+
+    def _returns_to_a_copy(self, shape: tuple[int, ...]) -> bool:
+        """Whether a copy of the weights goes into the new ones. Then a row at rest would have to move too."""
+        if not (copies := dict(self.pipeline.copies)):
+            return False
+        nodes = graph.ordered([graph.lift(self.traced_rule(shape)[0], Kind.FLOAT)])
+        return any(node.op == "load" and node.detail.name in copies for node in nodes)
+
+    def rests_without_gradient(self, param: torch.Tensor) -> bool:
+        """Whether a row with a zero gradient stays as it is, so that a step may leave it out."""
+        if self.table.averaged or not self.can_step_rows(param):
+            return False
+        return zero_gradient.changes_nothing(*self.traced_rule(tuple(param.shape)), self.zeros())
 
     def outline(self, shape: Sequence[int], device: torch.device) -> Program:
         """That of any parameter of `shape`, but for how its tensors are stored."""
@@ -115,18 +133,23 @@ class Settings:
         keys += [EMA, EMA_STEPS, EMA_SHARE] if table.averaged else []
         return self._program(table, tuple([(key, torch.float32) for key in keys]), tuple(shape), device)
 
-    def traced_rule(self, shape: tuple[int, ...], trial: Trial) -> tuple[Node, dict[str, Node], dict[str, Node]]:
+    def traced_rule(self, shape: tuple[int, ...], trace: graph.Trace | None = None) -> _Traced:
         """The rule alone: the new parameter, the slots, and their new values."""
+        cpu = torch.device("cpu")
+        trace = trace or graph.Trace(shape, torch.float32, self._trial(shape, torch.float32, cpu))
 
-        def update() -> tuple[Node, dict[str, Node], dict[str, Node]]:
+        def update() -> _Traced:
             pipeline = _with_nodes(self.kernel_key, self.table_at(shape))
             keys = PARAM, GRAD, STEP, *(slot.name for slot in pipeline.table.slots)
-            old = {key: graph.load(Buffer(key, trial.dtype, pipeline.level(key))) for key in keys}
-            param, grad, step = map(old.pop, keys[:3])
-            param, slots = pipeline.checked(pipeline.rule.update(param, grad, dict(old), step))
+            old = {key: graph.load(pipeline.buffer(key, trace.dtype)) for key in keys}
+            param, grad, count = map(old.pop, keys[:3])
+            param, slots = pipeline.stepped(param, grad, old, count)
             return param, old, {name: value for name, value in slots.items() if isinstance(value, Node)}
 
-        return graph.within(graph.Trace(shape, trial.dtype, trial), update)
+        return graph.within(trace, update)
+
+    def _trial(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Trial:
+        return Trial(self.pipeline.slots, self.hyperparameters, shape, dtype, device)
 
     def _program(self, table: Table, dtypes: _Dtypes, shape: tuple[int, ...], device: torch.device) -> Program:
         if (table, dtypes) not in self._traces:  # the kernel key is slow to hash
@@ -137,18 +160,28 @@ class Settings:
         is_fixed = {*map(type, shape)} <= {int}  # under torch.compile, a length may be a symbol
         program, given = known.by_shape.get(shape, (None, None)) if is_fixed else (None, None)
         if program is None or given != self._given_to_calls(program):
-            dtype = arithmetic_dtype(dict(dtypes)[PARAM])
-            trial = Trial(self.pipeline.rule, self.hyperparameters, shape, dtype, device)
-
-            def result(_: Node) -> object:
-                if not trial.results:
-                    self.traced_rule(shape, trial)
-                return trial.results[len(trace.calls)]
-
-            trace = graph.Trace(shape, trial.dtype, result)
-            program = graph.within(trace, lambda: _traced(self.kernel_key, table, dtypes, known))
+            program = self._trace(table, dtypes, shape, device, known)
             known.by_shape |= {shape: (program, self._given_to_calls(program))} if is_fixed else {}
         return program
+
+    def _trace(
+        self, table: Table, dtypes: _Dtypes, shape: tuple[int, ...], device: torch.device, known: _Traces
+    ) -> Program:
+        dtype = arithmetic_dtype(dict(dtypes)[PARAM])
+        trial = self._trial(shape, dtype, device)
+
+        def result(_: Node) -> object:
+            if not trial.results:
+                self.traced_rule(shape, graph.Trace(shape, dtype, trial))
+            return trial.results[len(graph.active().calls)]
+
+        trace = graph.Trace(shape, dtype, result)
+        new, skip, buffers = graph.within(trace, lambda: _traced(self.kernel_key, table, dtypes))
+        if (answers := tuple(trace.answers)) not in known.by_answers:
+            again = graph.Trace(shape, dtype, result)
+            purity.check(type(self.pipeline.rule).__name__, trace, again, lambda: self.traced_rule(shape, again))
+            known.by_answers[answers] = graph.within(trace, lambda: _cut(self.pipeline, table, new, skip, buffers))
+        return known.by_answers[answers]
 
     def _given_to_calls(self, program: Program) -> list[float]:
         """The hyperparameters that may decide what a whole function returns."""
@@ -161,21 +194,25 @@ def _with_nodes(kernel_key: Hashable, table: Table) -> Pipeline:
     return pipeline.with_table(table)
 
 
-def _traced(kernel_key: Hashable, table: Table, dtypes: _Dtypes, known: _Traces) -> Program:
-    trace, pipeline = graph.active(), _with_nodes(kernel_key, table)
-    own = [Buffer(name, dtype, pipeline.level(name)) for name, dtype in dtypes]
-    buffers = {buffer.name: buffer for buffer in own}
-    buffers |= {name: Buffer(name, torch.float64, Level.TENSOR) for name in table.shared}
+def _traced(kernel_key: Hashable, table: Table, dtypes: _Dtypes) -> tuple[dict[str, Value], Value, list[Buffer]]:
+    """The new values, the condition for a skip, and the parameter's tensors."""
+    pipeline = _with_nodes(kernel_key, table)
+    own = [pipeline.buffer(name, dtype) for name, dtype in dtypes]
     stats = GradSummary(*map(graph.shared, range(len(GradSummary._fields))))
     stats = stats._replace(norm=graph.own_norm()) if pipeline.clipping.by_tensor else stats
-    old = {name: graph.load(buffer) for name, buffer in buffers.items()}
-    new, skip = pipeline(old, stats)
-    if (answers := tuple(trace.answers)) not in known.by_answers:
-        stores = {buffers[name]: _checked(pipeline, buffers[name], value) for name, value in new.items()}
-        shared_stores = {name: stores.pop(buffers[name]) for name in table.shared}
-        _check_shared(pipeline, shared_stores)
-        known.by_answers[answers] = Cutter(trace, own, table.shared, skip).cut(stores, shared_stores)
-    return known.by_answers[answers]
+    return *pipeline({name: graph.load(buffer) for name, buffer in _with_shared(own, table).items()}, stats), own
+
+
+def _with_shared(own: list[Buffer], table: Table) -> dict[str, Buffer]:
+    return {x.name: x for x in (*own, *(Buffer(name, torch.float64, Level.TENSOR) for name in table.shared))}
+
+
+def _cut(pipeline: Pipeline, table: Table, new: Mapping[str, Value], skip: Value, own: list[Buffer]) -> Program:
+    buffers = _with_shared(own, table)
+    stores = {buffers[name]: _checked(pipeline, buffers[name], value) for name, value in new.items()}
+    shared_stores = {name: stores.pop(buffers[name]) for name in table.shared}
+    _check_shared(pipeline, shared_stores)
+    return Cutter(graph.active(), own, table.shared, skip).cut(stores, shared_stores)
 
 
 def _checked(pipeline: Pipeline, buffer: Buffer, value: Value) -> Node:

@@ -1,12 +1,13 @@
 """Calls a rule's whole functions on placeholders, to learn what they return."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
 from steepest import internals
 from steepest.backends.torch import operations
-from steepest.rules.base import Rule, Shape
+from steepest.formats.entries import STEP
+from steepest.rules.base import Shape, Slot
 from steepest.tensors import pytrees
 from steepest.trace import graph, reductions, whole
 from steepest.trace.graph import Kind, Node, TraceError, Value
@@ -18,9 +19,14 @@ class Trial:
     """For a trace of the rule alone. The arguments are those of a first step, with random weights and gradients."""
 
     def __init__(
-        self, rule: Rule, hyperparameters: Sequence[Value], shape: Shape, dtype: torch.dtype, device: torch.device
+        self,
+        slots: Callable[[], Mapping[str, Slot]],
+        hyperparameters: Sequence[Value],
+        shape: Shape,
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
-        self._rule, self._hyperparameters, self._shape = rule, hyperparameters, shape
+        self._slots, self._hyperparameters, self._shape = slots, hyperparameters, shape
         self.dtype, self._device = dtype, device
         self._values: dict[torch.device, dict[Node, Value]] = {_META: {}, device: {}}
         self.results: list[pytrees.PyTree] = []
@@ -49,6 +55,8 @@ class Trial:
             return whole.taken_apart(args[0])[0][node.detail]
         if node.op == "load":
             return self._placeholder(node, dtype, device)
+        if node.op in ("seed", "place", "index", "position"):
+            return operations.positions([*map(range, self._shape)], self._shape, device) if node.level else 0
         if not args:
             value = operations.on_host(node, self._hyperparameters, self._shape)
             return torch.ones((), dtype=dtype, device=device) if isinstance(value, torch.Tensor) else value
@@ -61,9 +69,9 @@ class Trial:
         return value.to(dtype) if node.kind is Kind.FLOAT and isinstance(value, torch.Tensor) else value
 
     def _placeholder(self, node: Node, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        slot, shape = self._rule.slots().get(node.detail.name), node.level.shape(self._shape)
-        if not node.level:
-            return torch.ones((), dtype=dtype, device=device)
+        slot, shape = self._slots().get(node.detail.name), node.level.shape(self._shape)
+        if not node.level:  # the count is that before the step
+            return torch.full((), node.detail.name != STEP, dtype=dtype, device=device)
         if slot and not callable(slot.init):
             first = slot.init if isinstance(slot.init, float | int) else 0
             return torch.full(slot.shape(self._shape) if slot.shape else shape, first, dtype=dtype, device=device)

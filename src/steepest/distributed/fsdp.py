@@ -35,7 +35,7 @@ def check_shapes(params: Iterable[torch.Tensor], pipeline: Pipeline) -> None:
         return
     program = Settings(pipeline).outline(_MATRIX, torch.device("cpu"))
     has_own_sums = any(each.total is None for each in program.sums) or any(x.sizes for x in program.passes)
-    if program.calls or program.asks_for_shape or has_own_sums or pipeline.clipping.by_tensor:
+    if program.calls or program.asks_for_shape or program.has_positions or has_own_sums or pipeline.clipping.by_tensor:
         what = "clip_by='tensor'" if pipeline.clipping.by_tensor else f"{type(pipeline.rule).__name__}, as it is set,"
         raise ValueError(
             f"{what} needs whole tensors, and FSDP1 gives an optimizer only flat pieces of them: shard the model with "

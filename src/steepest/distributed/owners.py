@@ -135,7 +135,7 @@ def _collect(errands: Sequence[_Errand], own: Sequence[_Errand], depth: int, lik
     incoming: list[list[tuple[int, ...]]] = [[] for _ in outgoing]
     for errand in errands:
         axis, owner = errand.axes[depth], errand.owner[depth]
-        for (_, _, level), value in zip(errand.arguments, errand.values, strict=True):
+        for (_, _, level, _), value in zip(errand.arguments, errand.values, strict=True):
             if axis.cuts(level):
                 outgoing[owner].append(value)
                 for shapes, length in zip(incoming, axis.lengths, strict=True) if owner == group.rank() else ():
@@ -145,7 +145,7 @@ def _collect(errands: Sequence[_Errand], own: Sequence[_Errand], depth: int, lik
     received = transfers.all_to_all(outgoing, incoming, group, like)
     for errand in own:
         axis = errand.axes[depth]
-        for position, (_, dtype, level) in enumerate(errand.arguments):
+        for position, (_, dtype, level, _) in enumerate(errand.arguments):
             if axis.cuts(level):
                 errand.values[position] = axis.joined([next(each).to(like.device, dtype) for each in received])
 

@@ -32,8 +32,13 @@ def to_local(name: str, param: Any, state: Mapping[str, Any], table: Table) -> M
     """This rank's part of each entry. A whole tensor, as from a checkpoint of one process, is cut to fit."""
     entries = {}
     for key, value in _without_foreign_blocks(name, param, state, table).items():
+        entry = table.entries[key]
+        if entry.every > 1 and param.ndim and isinstance(value, torch.Tensor) and _is_foreign(param, entry, value):
+            has_all = value.shape == param.shape  # which its check refuses
+            entries[key] = value if has_all else _own_samples(name, param, entry, _whole(value))
+            continue
         level = table.entries[key].level if is_sharded(param) and isinstance(value, torch.Tensor) else None
-        if level is not None and (entry := table.entries[key]).span:
+        if level is not None and entry.span:
             row = shards.cut(value, param.device_mesh, _flat_layout(param, entry)[1])
             value = row.view(-1)[: entry.length(local(param).numel())].view(entry.shape(local(param).shape))
         elif level in _CUT_ALIKE:
@@ -93,14 +98,40 @@ def _whole(value: Any) -> Any:
     return value.full_tensor() if is_sharded(value) else value
 
 
+def _is_foreign(param: Any, entry: Entry, value: torch.Tensor) -> bool:
+    """Whether an entry that has a span was made under another sharding."""
+    return value.shape != _flat_layout(param, entry)[0] if is_sharded(param) else value.ndim > 1
+
+
+def _own_samples(name: str, param: Any, entry: Entry, saved: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a slot with `every`. Shards of whole rows take the same samples as one process does."""
+    counts, size = saved.shape[:-1] or (1,) * param.ndim, param.numel()
+    rows, *others = shards.Shard(param).positions() if is_sharded(param) else [*map(range, param.shape)]
+    is_by_rows = isinstance(rows, range) and [*map(len, others)] == [*param.shape[1:]]
+    if not (is_by_rows and len(counts) == param.ndim and math.prod(counts[1:]) == 1):
+        raise ValueError(
+            f"the state {entry.key!r} of {name} has only some elements, and was saved under another sharding. Only "
+            "shards of whole rows can be cut anew: resume under the old sharding"
+        )
+    width = math.prod(param.shape[1:])
+    shard = -(-param.shape[0] // counts[0]) * width
+    if not entry.length(shard) <= saved.shape[-1] <= entry.length(shard) + (saved.ndim > 1):
+        found = tuple(saved.shape)
+        raise ValueError(f"{name} has shape {tuple(param.shape)}, which its {entry.key!r} of {found} does not fit")
+    ends = [entry.length(min(size, index * shard)) for index in range(counts[0] + 1)]
+    parts = zip(saved.reshape(counts[0], -1), itertools.pairwise(ends), strict=True)
+    whole = torch.cat([part[: stop - start] for part, (start, stop) in parts])
+    own = whole[entry.length(rows[0] * width) : entry.length((rows[-1] + 1) * width)] if rows else whole[:0]
+    return torch.nn.functional.pad(own, (0, entry.length(len(rows) * width) - len(own)))
+
+
 def _without_foreign_blocks(name: str, param: Any, state: Mapping[str, Any], table: Table) -> Mapping[str, Any]:
     """`state`, with the slots that were quantized under another sharding decoded."""
     for slot in sorted(table.slots, key=lambda slot: slot.divisor is not None):  # a divisor comes first
         form = table.found(slot, state)
         if not (form and form[0].codec and all(isinstance(state.get(entry.key), torch.Tensor) for entry in form)):
             continue
-        scales = state[form[1].key]
-        if scales.shape != _flat_layout(param, form[1])[0] if is_sharded(param) else scales.ndim > 1:
+        if _is_foreign(param, form[1], state[form[1].key]):
             parts = [_whole(state[entry.key]).to(local(param).device) for entry in form]
             value = _decoded(name, form, parts, param.shape)
             if (divisor := form[0].divisor) and divisor.name in state:

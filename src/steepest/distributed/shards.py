@@ -92,15 +92,25 @@ class Shard(NamedTuple):
                 copies.append(Axis(mesh.get_group(index)))
                 continue
             dim = placement.dim % len(shape) - len(shape)
-            positions = torch.arange(shape[dim], device="cpu").view(
-                *[1] * len(shape[:dim]), shape[dim], *[1] * (-dim - 1)
-            )
-            parts = split(positions, placement, mesh.size(index))
-            order, lengths = torch.cat(parts, dim).flatten(), tuple([part.shape[dim] for part in parts])
-            is_strided = not torch.equal(order, positions.flatten())
-            cuts.append(Axis(mesh.get_group(index), dim, lengths, order if is_strided else None))
+            parts = self._parts(positions := torch.arange(shape[dim], device="cpu"), index)
+            order, lengths = torch.cat(parts), tuple(map(len, parts))
+            cuts.append(Axis(mesh.get_group(index), dim, lengths, None if torch.equal(order, positions) else order))
             shape[dim] = lengths[mesh.get_local_rank(index)]
         return copies + cuts[::-1]
+
+    def positions(self) -> tuple[Sequence[int], ...]:
+        mesh, held = self.param.device_mesh, [torch.arange(length, device="cpu") for length in self.shape]
+        for index, placement in enumerate(self.param.placements):
+            if not placement.is_replicate():
+                held[placement.dim] = self._parts(held[placement.dim], index)[mesh.get_local_rank(index)]
+        lists = [each.tolist() for each in held]
+        return tuple([range(x[0], x[-1] + 1) if x and x[-1] - x[0] < len(x) else tuple(x) or range(0) for x in lists])
+
+    def _parts(self, positions: torch.Tensor, index: int) -> list[torch.Tensor]:
+        """What each rank along that dimension of the mesh gets of these, which lie along the one that it cuts."""
+        placement, shape = self.param.placements[index], [1] * self.param.ndim
+        shape[placement.dim] = len(positions)
+        return [part.flatten() for part in split(positions.view(shape), placement, self.param.device_mesh.size(index))]
 
     def cut(self, whole: torch.Tensor, level: Level) -> torch.Tensor:
         return cut(whole, self.param.device_mesh, placements_at(self.param, level))

@@ -15,8 +15,6 @@ from steepest.trace.graph import Level, Value
 
 QUANTIZED = (INT4, torch.int8)
 """The values of `state_dtype` that select a codec."""
-WIDTHS = (*QUANTIZED, torch.bfloat16, torch.float32)
-"""All but None, the narrowest first."""
 _HALF_A_CODE = 0x2000
 _TINY = 2.0**-126
 _ONE, _INFINITY = 0x3F800000, 0x7F800000  # the bits of these floats
@@ -218,5 +216,3 @@ NIBBLES: dict[str, Codec] = {
 }
 CAUTIOUS_NIBBLES = NIBBLES | {"positive": PositiveNibble(2.0**-4), "squared": PositiveNibble(2.0**-8)}
 """Beside 4-bit signed codes that are no ratios. Their least step is 1/49 of the scale, and may be divided by these."""
-SPANNING = ("_scales", "_scales4", "_gaps4", "_codes4", "_ratios4")
-"""How the keys end whose values each stand for several elements."""

@@ -17,6 +17,8 @@ STEP, RESIDUAL = "step", "param_residual"
 EMA, EMA_STEPS, EMA_SHARE, EMA_TIME, EMA_ROWS = "ema", "ema_started", "ema_share", "ema_time", "ema_rows"
 """`average` explains these."""
 AVERAGE = (EMA, EMA_STEPS, EMA_SHARE, EMA_TIME, EMA_ROWS)
+MOVED = "weights_moved"
+"""0 until a step has moved the weights. A rule has it where a copy of them names no scalar slot that tells."""
 TRAINING_WEIGHTS = "training_weights"
 """Has a parameter's own weights while the model holds an average."""
 UNSTARTED = -0.0
@@ -34,14 +36,19 @@ class SlotSpec(NamedTuple):
     shared: bool
     by_shape: bool  # whether a parameter has it, or in which shape, depends on the parameter's
     divisor: str | None  # the slot that the rule divides it by
+    every: int  # for how many elements it has one value
 
     @staticmethod
-    def of(name: str, slot: Slot, divisor: str | None) -> "SlotSpec":
-        level, narrowest = Level.TENSOR if slot.scalar or slot.shared else Level.ELEMENT, slot._narrowest
+    def of(name: str, slot: Slot) -> "SlotSpec":
+        level, narrowest = Level.TENSOR if slot.scalar or slot.shared else Level.ELEMENT, slot.narrowest or INT4
         if slot.reduced or slot.shape:  # these are small, or go into decompositions
             level, narrowest = Level.ELEMENT.without(slot.reduced) if slot.reduced else Level.OPAQUE, torch.float32
+        if slot.every > 1 and narrowest.itemsize < 2:  # it is too small to be worth codes
+            narrowest = torch.bfloat16
         by_shape = bool(slot.reduced or slot.shape or slot.when)
-        return SlotSpec(name, level, slot.holds or "signed", narrowest, slot.shared, by_shape, divisor)
+        return SlotSpec(
+            name, level, slot.holds or "signed", narrowest, slot.shared, by_shape, slot.divided_by, slot.every
+        )
 
     @property
     def scalar(self) -> bool:
@@ -56,10 +63,13 @@ class Entry(NamedTuple):
     dtype: torch.dtype | None = None  # None: a float, whose width follows the parameter and the options
     codec: Codec | None = None  # None: it holds its values as they are
     divisor: SlotSpec | None = None  # its codes are of the slot's values over the `codecs.unit` of this one's
+    every: int = 1  # as in a `Slot`
 
     @property
     def span(self) -> int:
         """For how many elements, in row-major order, each of its values stands, if for several. Else 0."""
+        if self.every > 1:
+            return self.every
         return BLOCK if self.level is Level.BLOCK else 2 if self.dtype == torch.uint8 else 0
 
     def length(self, elements: int) -> int:
@@ -67,8 +77,8 @@ class Entry(NamedTuple):
         return -(-elements // self.span)
 
     def shape(self, param: torch.Size) -> tuple[int, ...]:
-        """Of a quantized one. Pairs keep the parameter's rows where they can, so that another's state does not fit."""
-        if self.span == 2 and param and param[-1] % 2 == 0:
+        """Of codes or samples. Pairs keep the parameter's rows where they can, so that another's state does not fit."""
+        if self.dtype == torch.uint8 and param and param[-1] % 2 == 0:
             return (*param[:-1], param[-1] // 2)
         return (self.length(param.numel()),) if self.span else tuple(param)
 
@@ -84,6 +94,9 @@ class Table:
         self.slots, self.averaged = slots, averaged
         self.by_shape = any(slot.by_shape for slot in slots)
         self.shared = tuple([slot.name for slot in slots if slot.shared])
+        self.every = max([1, *(slot.every for slot in slots)])
+        if any(slot.every not in (1, self.every) for slot in slots):
+            raise TraceError("the slots of a rule that have `every` must all have the same")
         self._forms = _forms(slots)
         listed = [
             Entry(STEP, Level.TENSOR),
@@ -121,14 +134,20 @@ class Table:
     def has_codes(self, state: Mapping[str, object]) -> bool:
         return any(key in self.entries and self.entries[key].codec for key in state)
 
+    def is_row_major(self, state: Mapping[str, object]) -> bool:
+        """Whether `state` is, whatever the parameter's layout. Blocks and samples are counted in that order."""
+        return self.every > 1 or self.has_codes(state)
+
 
 _interned = functools.lru_cache(1024)(Table)
 
 
 def _forms(slots: tuple[SlotSpec, ...]) -> dict[str, dict[torch.dtype | None, Form]]:
     """Each slot's, by the `state_dtype` that selects it; under None the plain one."""
-    forms: dict[str, dict[torch.dtype | None, Form]] = {x.name: {None: (Entry(x.name, x.level),)} for x in slots}
-    quantizable = [slot for slot in slots if slot.level is Level.ELEMENT and slot.holds != "exact"]
+    forms: dict[str, dict[torch.dtype | None, Form]] = {
+        slot.name: {None: (Entry(slot.name, slot.level, every=slot.every),)} for slot in slots
+    }
+    quantizable = [slot for slot in slots if slot.level is Level.ELEMENT and slot.holds != "exact" and slot.every == 1]
     divisors = {slot.name: slot for slot in quantizable if slot.holds != "signed"}
     ratios = {x.name: divisors[x.divisor] for x in quantizable if x.holds == "signed" and x.divisor in divisors}
     is_coarse = any(x.holds == "signed" and x.narrowest == INT4 and x.name not in ratios for x in quantizable)

@@ -23,7 +23,7 @@ def encoded(
     form: Form, value: torch.Tensor, param: torch.Tensor, divisor: tuple[torch.Tensor, Codec | None] | None = None
 ) -> dict[str, torch.Tensor]:
     """Rounded to nearest. A `form` that has a `divisor` needs that one's values, and its codec."""
-    entries, (_, _, _, codec, spec) = zeros(form, param), form[0]
+    entries, codec, spec = zeros(form, param), form[0].codec, form[0].divisor
     assert codec is not None
     sizes = divisor[0].expand(value.shape).reshape(-1).split(_PIECE) if divisor else ()
     for index, (piece, *targets) in enumerate(_pieces(value, form, list(entries.values()))):

@@ -13,13 +13,6 @@ _GOLDEN = bits.word(0x9E3779B1)  # a prime near 2**32 over the golden ratio
 _SAMPLES = 8
 
 
-def _mix(x: Value) -> Value:
-    """The finaliser of Appleby's MurmurHash3: each input bit flips each output bit half the time."""
-    x = (x ^ bits.shift_right(x, 16)) * bits.word(0x85EBCA6B)
-    x = (x ^ bits.shift_right(x, 13)) * bits.word(0xC2B2AE35)
-    return x ^ bits.shift_right(x, 16)
-
-
 class Noise:
     """Draws up to 16 bits for each element: a hash of its parameter's seed, its index, the step and the draw.
 
@@ -39,12 +32,12 @@ class Noise:
         if self._draws % 2 == 0:
             return bits.shift_right(self._hash, 32 - width)
         if self._draws == 1:
-            self._of_tensor = _mix(_mix(bits.to_int(self._step)) + self._seed)
+            self._of_tensor = bits.mixed(bits.mixed(bits.to_int(self._step)) + self._seed)
             for part in range(_SAMPLES):
                 self._of_tensor = (self._of_tensor ^ bits.of_float(sample(part, _SAMPLES))) * _GOLDEN
             self._of_element = self._index * _GOLDEN + bits.of_float(self._grad)
         # The key is well mixed and the rest is one-to-one, so an element's noise is uniform however little it mixes.
-        spread = self._of_element + _mix(self._of_tensor + self._draws)
+        spread = self._of_element + bits.mixed(self._of_tensor + self._draws)
         self._hash = (spread ^ bits.shift_right(spread, 16)) * bits.word(0x85EBCA6B)
         return self._hash & ((1 << width) - 1)
 

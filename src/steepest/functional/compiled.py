@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from steepest.compiler import fields
 from steepest.compiler.operands import Operands
 from steepest.compiler.pipeline import Pipeline
 from steepest.formats.entries import PARAM
 from steepest.functional import recorded
 from steepest.functional.state import Shared
+from steepest.rules import fields
 from steepest.trace.graph import Value
 
 _constants: list[Any] = []  # of each call in a graph, which can hold only tensors and numbers

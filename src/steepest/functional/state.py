@@ -90,7 +90,7 @@ def unpack(
         param = trees.as_tensor(path, given, in_place)
         grad = None if grad is None else trees.as_tensor(grad_path, grad)
         param = param if in_place else _broadcast(param, grad)
-        entries, own = {}, pipeline.at(param.shape)
+        entries, own = {}, pipeline.at(param.shape, path)
         for key in [key for key in columns if key in own.table.entries]:
             where, value = columns[key][index]
             entries[key] = (

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 
 from steepest import internals
-from steepest.compiler import fields
 from steepest.compiler.clipping import Clipping
 from steepest.compiler.operands import Operands
 from steepest.compiler.pipeline import Pipeline
@@ -14,7 +13,7 @@ from steepest.formats.entries import PARAM, STEP
 from steepest.functional import in_place, recorded, trees
 from steepest.functional.recorded import Stepped
 from steepest.functional.state import Leaf, Shared, State, operands, pack, unpack
-from steepest.rules import Rule
+from steepest.rules import Rule, fields
 from steepest.state import forms
 from steepest.tensors import layout
 from steepest.tensors.devices import is_capturing
@@ -32,7 +31,7 @@ def init(rule: Rule, params: PyTree) -> State:
     """The state before the first update, for any pytree of tensors or NumPy arrays."""
     pipeline = _pipeline(rule)
     leaves = trees.paired(params, params, "params")
-    states = [forms.fresh(trees.as_tensor(path, leaf), pipeline) for path, leaf in leaves]
+    states = [forms.fresh(path, trees.as_tensor(path, leaf), pipeline) for path, leaf in leaves]
     device = states[0][STEP].device if states else torch.device("cpu")
     shared = {name: forms.first_shared(name, pipeline, device) for name in pipeline.table.shared}
     return pack(params, [leaf for _, leaf in leaves], states, shared, pipeline.table.slots)
@@ -112,7 +111,7 @@ def _copied(leaf: Leaf, pipeline: Pipeline) -> Leaf:
     param = leaf.param.clone()
 
     def copy(key: str, x: torch.Tensor) -> torch.Tensor:
-        if pipeline.level(key) in (Level.TENSOR, Level.OPAQUE):
+        if pipeline.level(key) in (Level.TENSOR, Level.OPAQUE) or pipeline.table.every > 1:
             return x.clone(memory_format=torch.contiguous_format)
         return layout.in_order(x, layout.memory_order(param), x.dtype, x.device)
 

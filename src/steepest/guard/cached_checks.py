@@ -11,9 +11,9 @@ import numpy as np
 
 from steepest.binding.inputs import Inputs
 from steepest.binding.launcher import Record
-from steepest.compiler import fields
 from steepest.compiler.operands import Operands
 from steepest.guard.guard import Guard
+from steepest.rules import fields
 
 Checks = dict[Hashable, tuple[Record, np.ndarray]]
 _MOST = 4096

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from steepest.averaging.interpolated import MODE
 from steepest.checkpoint.averages import BY_NAME
 from steepest.checkpoint.matching import unwrapped
-from steepest.formats.entries import EMA_STEPS, TRAINING_WEIGHTS
-from steepest.optim.modern import ScheduleFreeAdamW
+from steepest.formats.entries import EMA_STEPS, MOVED, TRAINING_WEIGHTS
 from steepest.optim.optimizer import Optimizer
 
-_STARTED = (EMA_STEPS, "lr_max", "weight_sum")  # while these entries are 0, an average is the weights themselves
+_STARTED = (EMA_STEPS, MOVED, "lr_max", "weight_sum")  # while keys that end so are 0, an average is the weights
 _live: "weakref.WeakSet[Averages]" = weakref.WeakSet()
 
 
@@ -34,7 +34,7 @@ class Averages:
 
     def _has_average(self) -> bool:
         has_ema = any(group["ema_decay"] is not None for group in self._optimizer.param_groups)
-        return has_ema or isinstance(self._optimizer, ScheduleFreeAdamW)
+        return has_ema or bool(self._optimizer._lines())
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:
@@ -42,12 +42,12 @@ class Averages:
         if optimizer._stepper.averaging or not self._has_average():
             yield
             return
-        was_training = isinstance(optimizer, ScheduleFreeAdamW) and optimizer.param_groups[0]["train_mode"]
+        was_training = any(group.get(MODE, True) for group, _ in optimizer._lines())
         with optimizer._averages_shown():
             try:
                 yield
             finally:
-                if was_training and isinstance(optimizer, ScheduleFreeAdamW):  # the trainer calls eval() too
+                if was_training:  # the trainer calls eval() too
                     optimizer.train()
 
     def restart(self, unchanged: Container[str] = ()) -> None:
@@ -56,7 +56,7 @@ class Averages:
         for name, param in self._params.items():
             state = self._optimizer.state.get(param, {}) if name not in unchanged else {}
             state.pop(TRAINING_WEIGHTS, None)
-            for key in state.keys() & _STARTED:
+            for key in [key for key in state if key.endswith(_STARTED)]:
                 state[key].zero_()
 
     def _save_training_weights(self, _: object, saved: dict[str, Any]) -> None:

@@ -7,8 +7,7 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from steepest.checkpoint.averages import CARRIED
-from steepest.formats.codecs import SPANNING
-from steepest.formats.entries import EMA, EMA_ROWS, EMA_SHARE, EMA_TIME, STEP, TRAINING_WEIGHTS
+from steepest.formats.entries import EMA_ROWS, EMA_SHARE, EMA_TIME, STEP, TRAINING_WEIGHTS
 from steepest.internals import sharding
 
 __all__ = ["LoadPlanner"]
@@ -45,14 +44,17 @@ class LoadPlanner(DefaultLoadPlanner):
         return key.split(".")[-2:-1] == ["param_groups"] and f"{key}.params" in self.mappings
 
     def _fit(self, key: str, saved: TensorStorageMetadata) -> None:
-        if key.endswith(SPANNING) and saved.size != (own := self.state_dict[key]).shape:
+        """Scales and samples have a shape for each sharding. The optimizer refuses any other entry that differs."""
+        is_state = f"{key.rpartition('.')[0]}.{STEP}" in self.state_dict
+        if is_state and saved.size != getattr(own := self.state_dict[key], "shape", saved.size):
             self._replace(key, torch.empty(saved.size, dtype=own.dtype, device="cpu"))
-            if (codes := key.removesuffix("_scales") + "_codes") in self.state_dict:
+            if key.endswith("_scales") and (codes := key.removesuffix("_scales") + "_codes") in self.state_dict:
                 self._replace(codes, torch.empty_like(self.state_dict[codes]))
 
     def _add_entry(self, owner: str, name: str, saved: TensorStorageMetadata) -> None:
-        alike = (self.state_dict.get(f"{owner}.{each}") for each in (EMA, "z"))  # which are sharded as the weights are
-        like = next((each for each in alike if each is not None and each.shape == saved.size), torch.empty(saved.size))
+        entries = [value for key, value in self.state_dict.items() if key.rpartition(".")[0] == owner]
+        alike = (each for each in entries if getattr(each, "shape", None) == saved.size)  # sharded as the weights are
+        like = next(alike, torch.empty(saved.size))
         self._add(f"{owner}.{name}", tensor := torch.empty_like(like, dtype=saved.properties.dtype), beside=STEP)
         self.state_dict[f"{owner}.{STEP}"].__dict__.setdefault(CARRIED, {})[name] = tensor
 

@@ -72,8 +72,6 @@ class AdamW(Optimizer):
         maximize: Go up the gradient, not down.
         bias_correction: `False` gives the Adam of the original BERT.
         eps_root: Added under the square root.
-        caution: Drop the elements of the update that lack the gradient's sign, and scale up the rest, as in timm.
-        cautious_weight_decay: Do not decay the weights that the update moves away from 0.
         **options: Those of every `Optimizer`.
     """
 
@@ -93,12 +91,10 @@ class AdamW(Optimizer):
         fused: bool | None = None,
         bias_correction: bool = True,
         eps_root: float = 0.0,
-        caution: bool = False,
-        cautious_weight_decay: bool = False,
         **options: Unpack[Options],
     ) -> None:
         as_adam = lr, betas, eps, weight_decay, amsgrad, maximize, True, bias_correction, eps_root
-        rule = rules.AdamW(*as_adam, caution=caution, cautious_weight_decay=cautious_weight_decay)
+        rule = rules.AdamW(*as_adam)
         super().__init__(
             params, rule, foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused, **options
         )

@@ -16,7 +16,7 @@ from steepest.settings.options import Group
 
 
 def _check(optimizer: Optimizer, group: Group) -> None:
-    clipping = clipping_of(optimizer._stepper.rule, [group])
+    clipping = clipping_of(optimizer._stepper.algorithm.rule, [group])
     if clipping.needs_norm and not clipping.by_tensor:
         raise ValueError(
             "step_in_backward cannot honour max_grad_norm or skip_nonfinite, nor skip_above: they need every gradient "
@@ -123,7 +123,7 @@ def step_in_backward(opt: Optimizer, accumulation_steps: int = 1) -> Handle:
         raise RuntimeError("step_in_backward would update the weights before the ranks have averaged their gradients")
     for group in opt._groups():
         _check(opt, group)
-        settings = Settings(pipeline_of(opt._stepper.rule, group))
+        settings = Settings(pipeline_of(opt._stepper.algorithm, group))
         trained = [param for param in group["params"] if param.requires_grad and not torch.nn.parameter.is_lazy(param)]
         if any(settings.outline(param.shape, param.device).is_coupled for param in trained):
             raise ValueError(coupling_problem(settings.pipeline.rule))

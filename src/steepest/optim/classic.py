@@ -92,7 +92,7 @@ class Adagrad(Optimizer):
     @no_grad()
     def share_memory(self) -> None:
         """Make the state now, in shared memory, for processes that step the same parameters."""
-        maker, pipelines = StateMaker(), [pipeline_of(rules.Adagrad, group) for group in self._groups()]
+        maker, pipelines = StateMaker(), [pipeline_of(self._stepper.algorithm, group) for group in self._groups()]
         for name, group, param in named_params(self.param_groups):
             if not is_lazy(param):
                 self.state[param].update(maker.complete(name, param, self.state[param], pipelines[group]).entries)

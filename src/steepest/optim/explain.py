@@ -38,9 +38,9 @@ def explain(title: str, stepper: Stepper, groups: Sequence[Group], states: Mappi
         else:
             grad = part if param.grad is None or param.grad.is_sparse or part is not param else param.grad
             route = routing.route(Operands(name, part, grad, {}), stepper.backend)
-        pipeline = pipeline_of(stepper.rule, groups[index])
+        pipeline = pipeline_of(stepper.algorithm, groups[index])
         widened |= _widened(pipeline, groups[index]["state_dtype"] or part.dtype)
-        method = ", ".join(filter(None, (pipeline.rule._method(tuple(param.shape)), route.mode and route.mode.value)))
+        method = ", ".join(filter(None, (pipeline.rule.describe(tuple(param.shape)), route.mode and route.mode.value)))
         served[route, part.device, part.dtype, part is not param, method].append((name, part))
 
     lines = [title]

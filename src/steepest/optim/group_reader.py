@@ -1,6 +1,7 @@
 """Follows the values in an optimizer's groups from step to step, and hands the changes to its plan."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from itertools import compress, count, product
@@ -10,17 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from steepest.compiler import fields
 from steepest.compiler.clipping import Clipping
 from steepest.compiler.tracing import Settings
-from steepest.rules import Rule
+from steepest.rules import Rule, Slot, Wrapper, fields, wrapped
 from steepest.runtime.plan import Plan
 from steepest.settings import options, parsing
+from steepest.settings.algorithm import Algorithm
 from steepest.settings.groups import check_groups, checked_rule, pipeline_of
 from steepest.settings.options import Group
 from steepest.trace.graph import Value
-
-_MUTABLE = object()  # remembered in place of a value that can change in place, so that it always counts as new
 
 
 class MissingSetting(KeyError):
@@ -39,17 +38,23 @@ class _Known:
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self._rule = settings, settings.pipeline.rule
+        self.rule_class = type(self._rule)
         self.checked_rate = 0.0  # learning rates up to this need no check, for which a small step has no time
         self._shape_fields: tuple[tuple[str, Any], ...] = ()
-        if any(slot.when or slot.shape for slot in self._rule.slots().values() if settings.table.by_shape):
-            reads = self._reads(_ask_for_shapes)
+        functions = _shape_functions(self._rule) if settings.table.by_shape else ()
+        if functions and functions != _shape_functions(copy.copy(self._rule)):  # then they may hold fields
+            reads, functions = self._reads(_ask_for_shapes), ()
             self._shape_fields = tuple((name, fields.plain(getattr(self._rule, name))) for name in sorted(reads))
-        self.kernel_key = settings.kernel_key, self._shape_fields  # all that a record of the plan depends on
+        self.kernel_key = settings.kernel_key, functions, self._shape_fields  # all that a plan's record depends on
 
-    def _reads(self, ask: Callable[[Rule], object]) -> set[str]:
-        rule, reads = fields.recording(type(self._rule), fields.of(self._rule))
-        ask(rule)
-        return reads
+    def _reads(self, ask: Callable[[Rule | Wrapper], object]) -> set[str]:
+        (rule, wrappers), found = wrapped.parts_of(self._rule), set[str]()
+        parts: list[Any] = [rule, *wrappers]
+        for part in parts:
+            recording, reads = fields.recording(type(part), fields.of(part))
+            ask(recording)
+            found |= {f"{wrapped.name_of(type(part))}_{name}" for name in reads} if isinstance(part, Wrapper) else reads
+        return found
 
     @functools.cached_property
     def spans(self) -> dict[str, _Span]:
@@ -61,9 +66,8 @@ class _Known:
         return self._reads(lambda rule: rule.slots())
 
     def has_slots_of(self, rule: Rule) -> bool:
-        """By identity, since a slot may hold a function or a tensor."""
         old, new = self._rule.slots(), rule.slots()
-        return [*old] == [*new] and not any(map(is_not, old.values(), new.values()))
+        return [*old] == [*new] and all(map(_is_same_slot, old.values(), new.values()))
 
 
 class GroupReader:
@@ -72,48 +76,36 @@ class GroupReader:
     Either is checked as the constructor would check it.
     """
 
-    def __init__(self, rule: type[Rule], plan: Plan) -> None:
-        self._rule, self._plan = rule, plan
-        self._optional = (*fields.optional(rule), *options.OPTIONAL)
-        required = [name for name in fields.names(rule) if name not in self._optional]
-        self._keys = (*required, "differentiable", *options.DEFAULTS)
-        self._optional_values: Sequence[object] = []
-        self._values_of = itemgetter(*self._keys)
+    def __init__(self, algorithm: Algorithm, plan: Plan) -> None:
+        self._algorithm, self._plan = algorithm, plan
+        self._optional = frozenset((*fields.optional(algorithm.rule), *options.OPTIONAL))
+        self._present: list[frozenset[str]] = []  # of those, each group's
+        self._getters: list[Callable[[Group], Any]] = []
+        self._places: list[tuple[int, str]] = []  # the group and key of each value
         self._values: list[object] | None = None
         self._loss_scaled = False
         self._known: list[_Known] = []
 
     def read(self, groups: Sequence[Group], loss_scaled: bool) -> None:
-        try:
-            values: list[Any] = []
-            for group in groups:
-                values += self._values_of(group)
-        except KeyError as error:
-            raise MissingSetting(*error.args) from None
-        old = self._values
-        now = []
-        for index, group in enumerate(groups):
-            if not group.keys().isdisjoint(self._optional):
-                now += [(index, key, _as_of_now(group[key])) for key in self._optional if key in group]
-        if now != self._optional_values:
-            old, self._optional_values = None, now
-        if old is None or len(values) != len(old) or loss_scaled != self._loss_scaled:
-            changed: Sequence[int] = range(len(values))
-            self._rebuild_all(groups, loss_scaled)
-        elif not any(map(is_not, values, old)):
+        old, present = self._values, [*map(self._optional.intersection, groups)]
+        values = self._values_of(groups) if present == self._present and loss_scaled == self._loss_scaled else None
+        if old is not None and values is not None and not any(map(is_not, values, old)):
             return
-        else:
-            self._follow(changed := [*compress(count(), map(is_not, values, old))], values, old, groups)
+        changed: Sequence[int] = [*compress(count(), map(is_not, values or (), old or ()))]
+        if old is None or values is None or not self._follow(changed, values, old, groups):
+            values = self._rebuild_all(groups, loss_scaled)
+            changed, self._present = range(len(values)), present
         for position in changed:
             if type(values[position]) is not float and _is_mutable(values[position]):
-                values[position] = _MUTABLE
+                values[position] = _as_of_now(values[position])
         self._values, self._loss_scaled = values, loss_scaled
 
-    def _follow(self, changed: Sequence[int], values: list[Any], old: list[Any], groups: Sequence[Group]) -> None:
+    def _follow(self, changed: Sequence[int], values: list[Any], old: list[Any], groups: Sequence[Group]) -> bool:
+        """Whether it could, without rebuilding all."""
         outdated = set()
         unchecked: dict[int, bool] = {}  # by group, whether slots() reads a new number
         for position in changed:
-            group, field = position // len(self._keys), self._keys[position % len(self._keys)]
+            group, field = self._places[position]
             known = self._known[group]
             found: list[Value] = []
             if (span := known.spans.get(field)) and fields.split(values[position], found) == span.kernel_key:
@@ -121,15 +113,15 @@ class GroupReader:
                 if is_read or not (field == "lr" and type(lr := found[0]) is float and 0 <= lr <= known.checked_rate):
                     unchecked[group] = is_read or unchecked.get(group, False)
                 known.settings.set_hyperparameters(span.start, found)
-            elif not _is_mutable(values[position]) and values[position] == old[position]:
+            elif _as_of_now(values[position]) == old[position]:
                 continue  # an equal copy, as a load makes
-            elif field in options.OF_ALL_GROUPS:
-                self._rebuild_all(groups, self._loss_scaled)
-                return
+            elif field in options.OF_ALL_GROUPS or field == "wrappers":
+                return False
             else:
                 outdated.add(group)
         for group in unchecked.keys() - outdated if unchecked else ():
-            rule = checked_rule(self._rule, groups[group] | parsing.texts_in(groups[group], self._rule, {}))
+            cls = self._known[group].rule_class
+            rule = checked_rule(cls, groups[group] | parsing.texts_in(groups[group], cls, {}))
             if unchecked[group] and not self._known[group].has_slots_of(rule):
                 outdated.add(group)
             elif type(lr := groups[group].get("lr")) is float:
@@ -141,28 +133,59 @@ class GroupReader:
             self._configure()
         else:
             self._plan.renew_hyperparameters()
+        return True
 
-    def _rebuild_all(self, groups: Sequence[Group], loss_scaled: bool) -> None:
+    def _values_of(self, groups: Sequence[Group]) -> list[Any] | None:
+        values: list[Any] = []
+        try:
+            for getter, group in zip(self._getters, groups, strict=True):
+                values += getter(group)
+        except KeyError:
+            return None
+        return values
+
+    def _rebuild_all(self, groups: Sequence[Group], loss_scaled: bool) -> list[Any]:
+        """Returns the values that it has read."""
+        keys = [self._keys(group) for group in groups]
         clipping = self._check(groups, loss_scaled)
         self._known = [self._build(group, clipping) for group in groups]
         self._configure()
+        self._getters = [itemgetter(*own) for own in keys]
+        self._places = [(group, key) for group, own in enumerate(keys) for key in own]
+        return [groups[group][key] for group, key in self._places]
+
+    def _keys(self, group: Group) -> list[str]:
+        self._algorithm.settle(group, {}, is_edited=True)
+        keys = [*fields.names(self._algorithm.of(group)), "differentiable", *options.DEFAULTS, *options.OPTIONAL]
+        for key in [key for key in keys if key not in group and key not in self._optional]:
+            raise MissingSetting(key)
+        return [key for key in dict.fromkeys(keys) if key in group]
 
     def _check(self, groups: Sequence[Group], loss_scaled: bool = False) -> Clipping:
         for group in groups:
-            group.update(parsing.texts_in(group, self._rule, {}))
-        return check_groups(self._rule, groups, loss_scaled)
+            group.update(parsing.texts_in(group, self._algorithm.of(group), {}))
+        return check_groups(self._algorithm, groups, loss_scaled)
 
     def _configure(self) -> None:
         self._plan.configure([known.settings for known in self._known], [known.kernel_key for known in self._known])
 
     def _build(self, group: Group, clipping: Clipping) -> _Known:
-        return _Known(Settings(pipeline_of(self._rule, group, clipping)))
+        return _Known(Settings(pipeline_of(self._algorithm, group, clipping)))
 
 
-def _ask_for_shapes(rule: Rule) -> None:
+def _is_same_slot(a: Slot, b: Slot) -> bool:
+    """A tensor may have changed in place."""
+    return a is b or (not any(isinstance(x, torch.Tensor) for x in (a.init, a.evaluated_at)) and a == b)
+
+
+def _shape_functions(rule: Rule) -> tuple[object, ...]:
+    return tuple([function for slot in rule.slots().values() for function in (slot.when, slot.shape)])
+
+
+def _ask_for_shapes(rule: Rule | Wrapper) -> None:
     """So that it reads the fields on which its slots' shapes depend."""
     for slot, shape in product(rule.slots().values(), [(), (2,), (2, 2), (2, 2, 2, 2)]):
-        with contextlib.suppress(LookupError, ValueError):  # it need not take every shape
+        with contextlib.suppress(Exception):  # it need not take every shape, and fails again with its parameter
             if (slot.when is None or slot.when(shape)) and slot.shape:
                 slot.shape(shape)
 
@@ -180,8 +203,10 @@ def _spans(rule_key: Any, excluded: frozenset[str]) -> dict[str, _Span]:
 
 
 def _as_of_now(value: object) -> object:
-    """Equal to its earlier self only if the value is the same. A tensor may have changed in place."""
-    return object() if isinstance(value, torch.Tensor) else fields.plain(value)
+    """For a mutable value, another object. It equals a later one only if nothing can have changed, as a tensor may."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_as_of_now, value))
+    return object() if _is_mutable(value) else value
 
 
 def _is_mutable(value: object) -> bool:

@@ -1,19 +1,11 @@
 """Optimizers beyond torch's. Their arguments are named as in their authors' packages."""
 
-import functools
-from collections.abc import Mapping, Set
-from typing import Any
+from collections.abc import Set
 
-import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from steepest import rules
-from steepest.averaging import swapping
-from steepest.distributed import shards
-from steepest.formats.entries import TRAINING_WEIGHTS
-from steepest.internals import sharding
-from steepest.interrupts import on_interrupt
 from steepest.optim.adams import Betas
 from steepest.optim.optimizer import Optimizer, Params
 from steepest.optim.stacks import warn_if_flattened
@@ -31,8 +23,7 @@ class Lion(Optimizer):
         lr: The learning rate.
         betas: The momentum's share in the value whose sign is taken, and its decay.
         weight_decay: Each step shrinks the weights by `lr * weight_decay`.
-        caution: Drop the elements of the update that lack the gradient's sign, and scale up the rest, as in timm.
-        cautious_weight_decay: Do not decay the weights that the update moves away from 0.
+        maximize: Go up the gradient, not down.
         **options: Those of every `Optimizer`.
     """
 
@@ -43,14 +34,13 @@ class Lion(Optimizer):
         betas: Betas = (0.9, 0.99),
         weight_decay: float = 0.0,
         *,
-        caution: bool = False,
-        cautious_weight_decay: bool = False,
         foreach: bool | None = None,
         fused: bool | None = None,
+        maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        rule = rules.Lion(lr, betas, weight_decay, caution=caution, cautious_weight_decay=cautious_weight_decay)
-        super().__init__(params, rule, foreach=foreach, fused=fused, **options)
+        rule = rules.Lion(lr, betas, weight_decay)
+        super().__init__(params, rule, foreach=foreach, fused=fused, maximize=maximize, **options)
 
 
 @configurable
@@ -66,6 +56,7 @@ class AdEMAMix(Optimizer):
         alpha_warmup: The steps over which its weight rises from 0.
         eps: Added to the denominator.
         weight_decay: Each step shrinks the weights by `lr * weight_decay`.
+        maximize: Go up the gradient, not down.
         **options: Those of every `Optimizer`.
     """
 
@@ -82,10 +73,11 @@ class AdEMAMix(Optimizer):
         *,
         foreach: bool | None = None,
         fused: bool | None = None,
+        maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
         rule = rules.AdEMAMix(lr, betas, alpha, beta3_warmup, alpha_warmup, eps, weight_decay)
-        super().__init__(params, rule, foreach=foreach, fused=fused, **options)
+        super().__init__(params, rule, foreach=foreach, fused=fused, maximize=maximize, **options)
 
 
 @configurable
@@ -99,6 +91,7 @@ class LAMB(Optimizer):
         eps: Added to the denominator.
         weight_decay: The weights times this are added to the update, before that is scaled.
         always_adapt: Also scale the tensors that have no weight decay, which timm does not.
+        maximize: Go up the gradient, not down.
         **options: Those of every `Optimizer`.
     """
 
@@ -113,10 +106,11 @@ class LAMB(Optimizer):
         always_adapt: bool = True,
         foreach: bool | None = None,
         fused: bool | None = None,
+        maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
         rule = rules.LAMB(lr, betas, eps, weight_decay, always_adapt=always_adapt)
-        super().__init__(params, rule, foreach=foreach, fused=fused, **options)
+        super().__init__(params, rule, foreach=foreach, fused=fused, maximize=maximize, **options)
 
 
 @configurable
@@ -134,6 +128,7 @@ class LARS(Optimizer):
         eps: Added to the denominator.
         trust_clip: Never step further than plain SGD at the rate `lr` would, as in LARC.
         always_adapt: Also scale the tensors that have no weight decay. `None`: only if no group has any.
+        maximize: Go up the gradient, not down.
         **options: Those of every `Optimizer`.
     """
 
@@ -152,10 +147,11 @@ class LARS(Optimizer):
         foreach: bool | None = None,
         *,
         fused: bool | None = None,
+        maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
         rule = rules.LARS(lr, momentum, dampening, weight_decay, nesterov, trust_coeff, eps, trust_clip, always_adapt)
-        super().__init__(params, rule, foreach=foreach, fused=fused, **options)
+        super().__init__(params, rule, foreach=foreach, fused=fused, maximize=maximize, **options)
 
     def _as_stepped(self, groups: list[Group]) -> list[Group]:
         if all(is_zero(group.get("weight_decay", self.defaults["weight_decay"])) for group in groups):
@@ -181,6 +177,7 @@ class SOAP(Optimizer):
         max_precond_dim: A longer dimension has no preconditioner.
         merge_dims: Flatten a convolution after its first dimension. With `False` each dimension has a
             preconditioner, as in the authors' code, which takes far less memory.
+        maximize: Go up the gradient, not down.
         **options: Those of every `Optimizer`.
     """
 
@@ -200,13 +197,21 @@ class SOAP(Optimizer):
         merge_dims: bool = True,
         foreach: bool | None = None,
         fused: bool | None = None,
+        maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
         settings = lr, betas, eps, weight_decay, shampoo_beta, precondition_frequency, max_precond_dim
         if isinstance(params, nn.Module):
             layers = [layer for layer in params.modules() if isinstance(layer, nn.Conv1d | nn.ConvTranspose1d)]
             self._convolutions = {param for layer in layers for param in layer.parameters()}
-        super().__init__(params, rules.SOAP(*settings, merge_dims=merge_dims), foreach=foreach, fused=fused, **options)
+        super().__init__(
+            params,
+            rules.SOAP(*settings, merge_dims=merge_dims),
+            foreach=foreach,
+            fused=fused,
+            maximize=maximize,
+            **options,
+        )
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
@@ -227,6 +232,7 @@ class ScheduleFreeAdamW(Optimizer):
         warmup_steps: The steps over which the rate rises from 0.
         r: Step t counts in the average with the factor `t ** r`.
         weight_lr_power: It also counts with this power of the largest rate so far.
+        maximize: Go up the gradient, not down.
         **options: Those of every `Optimizer`.
     """
 
@@ -243,67 +249,8 @@ class ScheduleFreeAdamW(Optimizer):
         foreach: bool | None = None,
         *,
         fused: bool | None = None,
+        maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
         rule = rules.ScheduleFreeAdamW(lr, betas, eps, weight_decay, warmup_steps, r, weight_lr_power)
-        super().__init__(params, rule, foreach=foreach, fused=fused, **options)
-
-    def add_param_group(self, param_group: Group) -> None:
-        super().add_param_group(param_group)
-        param_group["train_mode"] = self.param_groups[0].get("train_mode", True)
-
-    def _check_mode(self, groups: list[Group]) -> None:
-        super()._check_mode(groups)
-        if not all(group.get("train_mode", True) for group in groups):
-            raise RuntimeError("step() was called in eval mode, where the model holds the average: call train() first")
-
-    def train(self) -> None:
-        """Put the weights at which gradients are taken into the model. This is the mode at the start."""
-        self._switch(True)
-
-    def eval(self) -> None:
-        """Put the averaged weights into the model. The optimizer keeps a copy of the others until `train()`."""
-        self._switch(False)
-
-    def _switch(self, train_mode: bool) -> None:
-        def switch() -> None:
-            for group in self.param_groups:
-                group["train_mode"] = train_mode
-            swapping.show(self._params(), self.state, self._shown())
-
-        if any(group.get("train_mode", True) != train_mode for group in self._groups()):
-            self._find_training_weights()
-            with self._stepper.lock, on_interrupt(switch):
-                switch()
-
-    def _with_z(self, train_mode: bool | None = None) -> dict[Tensor, Group]:
-        """The parameters that have an average, each with its group; perhaps only those in one mode."""
-        groups = [group for group in self._groups() if train_mode in (None, group.get("train_mode", True))]
-        return {param: group for group in groups for param in group["params"] if "z" in self.state.get(param, ())}
-
-    @torch.no_grad()
-    def _find_training_weights(self) -> None:
-        """Where a checkpoint of the eval mode lacks them, they follow from the average, to within a rounding."""
-        super()._find_training_weights()
-        for param, group in self._with_z(train_mode=False).items():
-            if TRAINING_WEIGHTS not in (state := self.state[param]):
-                weights = _towards_z(state, 1 - float(group["betas"][0]), sharding.local(param))
-                state[TRAINING_WEIGHTS] = shards.like(param, weights.to(param.dtype))
-
-    def _shown(self) -> dict[Tensor, swapping.Shown]:
-        """Inside `ema_weights()`, the average of `ema_decay` goes first."""
-        averages = {param: self._average(param, group) for param, group in self._with_z(train_mode=False).items()}
-        return averages | super()._shown()
-
-    def _evaluated(self) -> dict[Tensor, swapping.Shown]:
-        with_z = self._with_z().items()
-        return super()._evaluated() | {x: self._average(x, group) for x, group in with_z if group["ema_decay"] is None}
-
-    def _average(self, param: Tensor, group: Group) -> swapping.Shown:
-        return functools.partial(_towards_z, self.state[param], 1 - 1 / float(group["betas"][0]))
-
-
-def _towards_z(state: Mapping[str, Any], share: float, weights: Tensor) -> Tensor:
-    z = sharding.local(state["z"])
-    wide = torch.promote_types(z.dtype, torch.promote_types(weights.dtype, torch.float32))
-    return torch.where(state["lr_max"] > 0, weights.to(wide).lerp(z.to(wide), share), weights)
+        super().__init__(params, rule, foreach=foreach, fused=fused, maximize=maximize, **options)

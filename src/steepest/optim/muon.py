@@ -15,7 +15,7 @@ from steepest.optim.stacks import warn_if_flattened
 from steepest.reading.table import Roles, roles
 from steepest.rules import checks
 from steepest.rules.newton_schulz import Coefficients
-from steepest.settings.options import Group, Options
+from steepest.settings.options import Group, Options, Wrappers
 from steepest.settings.parsing import configurable, parsed
 
 
@@ -41,11 +41,13 @@ class Muon(Optimizer):
         adamw_betas: Its betas, unless the group has the key `betas`.
         adamw_eps: Its epsilon, unless the group was given `eps`.
         adamw_weight_decay: Its decay. `None`: `weight_decay`.
-        cautious_weight_decay: Do not decay the weights that the update moves away from 0.
+        adamw_wrappers: Its wrappers. `None`: `wrappers`.
+        maximize: Go up the gradient, not down.
         **options: Those of every `Optimizer`.
     """
 
     _adamw_weight_decay: float | None = None
+    _adamw_wrappers: Wrappers | None = None
     _of_model: Mapping[Tensor, str] = MappingProxyType({})  # its parameters' names, if it was given a model
 
     def __init__(
@@ -64,14 +66,18 @@ class Muon(Optimizer):
         adamw_betas: Betas = (0.9, 0.95),
         adamw_eps: float = 1e-8,
         adamw_weight_decay: float | None = None,
-        cautious_weight_decay: bool = False,
+        adamw_wrappers: Wrappers | None = None,
         foreach: bool | None = None,
         fused: bool | None = None,
+        maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
         as_torchs = lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn
-        rule = rules.Muon(*as_torchs, adamw_betas, adamw_eps, cautious_weight_decay=cautious_weight_decay)
-        self._begin(params, rule, adamw_lr, adamw_weight_decay, foreach=foreach, fused=fused, **options)
+        rule = rules.Muon(*as_torchs, adamw_betas, adamw_eps)
+        self._adamw_wrappers = adamw_wrappers
+        self._begin(
+            params, rule, adamw_lr, adamw_weight_decay, foreach=foreach, fused=fused, maximize=maximize, **options
+        )
 
     def _begin(
         self, params: Params | Roles, rule: rules.Muon, lr: float | Tensor, weight_decay: float | None, **options: Any
@@ -86,7 +92,7 @@ class Muon(Optimizer):
         super().__init__(params, rule, **options)
 
     def __getstate__(self) -> Group:
-        own = "_adamw_lr", "_adamw_weight_decay", "_of_model"
+        own = "_adamw_lr", "_adamw_weight_decay", "_adamw_wrappers", "_of_model"
         return super().__getstate__() | {name: value for name, value in vars(self).items() if name in own}
 
     def _complete(self, group: Group) -> None:
@@ -95,6 +101,8 @@ class Muon(Optimizer):
             group.setdefault("lr", parsed(group.get("adamw_lr", self._adamw_lr)))
             if (weight_decay := parsed(group.get("adamw_weight_decay", self._adamw_weight_decay))) is not None:
                 group.setdefault("weight_decay", weight_decay)
+            if self._adamw_wrappers is not None:
+                group.setdefault("wrappers", self._adamw_wrappers)
             if "eps" in group:  # every group gets that key, so only now is it known to be meant for AdamW
                 group.setdefault("adamw_eps", None)
 
@@ -131,7 +139,8 @@ class NorMuon(Muon):
         adamw_betas: Its betas, unless the group has the key `betas`.
         adamw_eps: Its epsilon, unless the group was given `eps`.
         adamw_weight_decay: Its decay. `None`: `weight_decay`.
-        cautious_weight_decay: Do not decay the weights that the update moves away from 0.
+        adamw_wrappers: Its wrappers. `None`: `wrappers`.
+        maximize: Go up the gradient, not down.
         **options: Those of every `Optimizer`.
     """
 
@@ -152,13 +161,15 @@ class NorMuon(Muon):
         adamw_betas: Betas = (0.9, 0.95),
         adamw_eps: float = 1e-8,
         adamw_weight_decay: float | None = None,
-        cautious_weight_decay: bool = False,
+        adamw_wrappers: Wrappers | None = None,
         foreach: bool | None = None,
         fused: bool | None = None,
+        maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
         as_torchs = lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn
-        rule = rules.NorMuon(
-            *as_torchs, adamw_betas, adamw_eps, beta2=beta2, cautious_weight_decay=cautious_weight_decay
+        rule = rules.NorMuon(*as_torchs, adamw_betas, adamw_eps, beta2=beta2)
+        self._adamw_wrappers = adamw_wrappers
+        self._begin(
+            params, rule, adamw_lr, adamw_weight_decay, foreach=foreach, fused=fused, maximize=maximize, **options
         )
-        self._begin(params, rule, adamw_lr, adamw_weight_decay, foreach=foreach, fused=fused, **options)

@@ -1,26 +1,25 @@
 """The optimizer class: any rule, with every option."""
 
-import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Set
 from typing import Any, TypeAlias, TypeVar, overload
 
 import torch
 from typing_extensions import Self
 
 from steepest import internals
-from steepest.averaging import averaged, swapping
+from steepest.averaging import swapping
+from steepest.averaging.interpolated import MODE
 from steepest.averaging.resting import Resting
 from steepest.checkpoint import convert, origin, regrouping
-from steepest.compiler import fields
 from steepest.distributed import fsdp, shards
 from steepest.distributed.ranks import Ranks
 from steepest.distributed.replicas import check_has_work
-from steepest.formats.entries import EMA, TRAINING_WEIGHTS
+from steepest.formats.entries import TRAINING_WEIGHTS
 from steepest.internals import sharding
-from steepest.interrupts import on_interrupt
 from steepest.optim import explain
+from steepest.optim.evaluation import Evaluation
 from steepest.optim.group_reader import MissingSetting
 from steepest.optim.report import StepReport
 from steepest.optim.stepper import Stepper
@@ -53,7 +52,7 @@ def _hooked_on_demand(step: Step) -> Step:
     return wrapper  # type: ignore[return-value]
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(Evaluation):
     """Steps parameters by a rule, in one fused pass. It is the base of every optimizer here.
 
     An argument or a group's setting may be given as a configuration file has it: `"1e-3"`, `"true"` or `"bfloat16"`.
@@ -76,6 +75,11 @@ class Optimizer(torch.optim.Optimizer):
         rounding (str): Of 16-bit weights: `"stochastic"`, the default; `"nearest"`; or `"compensated"`, which keeps
             16 more bits of each in the state.
         lazy (bool): Take sparse gradients, and leave the rows that they lack alone: no decay or momentum.
+        wrappers (Sequence[Wrapper | str]): Wrappers or their names, the innermost first. Each field of one is an
+            option too, with the wrapper's name as a prefix, as in `lookahead_k`.
+        caution (bool): Drop the elements of the update that lack the gradient's sign, and scale up the rest.
+        cautious_weight_decay (bool): Do not decay the weights that the update moves away from 0.
+        maximize (bool): Go up the gradient, not down.
         backend (str): `"auto"`, `"llvm"`, `"triton"` or `"torch"`. Asking for one that cannot run here is an error.
         norm_group (ProcessGroup | None): Ranks that each give their optimizer another part of the model. The norm is
             summed over them. Under FSDP1 and `ZeroRedundancyOptimizer` they are found.
@@ -106,28 +110,26 @@ class Optimizer(torch.optim.Optimizer):
                 "steepest.Optimizer takes a Rule, and not a dict of defaults: "
                 "derive an optimizer that has a step() of its own from torch.optim.Optimizer"
             )
-        fields.check_rule(rule)
         flags = {"foreach": foreach, "capturable": capturable, "differentiable": differentiable, "fused": fused}
-        rule, flags, settings = arguments.read(type(self).__name__, rule, flags, settings)
+        algorithm, hyperparameters, settings = arguments.read(type(self).__name__, rule, flags, settings)
         of_machine = {name: settings.pop(name, default) for name, default in options.OF_THE_MACHINE.items()}
         of_machine["norm_group"] = of_machine["norm_group"] or sharding.group_of_zero()
-        self._stepper = Stepper(type(rule), **of_machine)
-        if flags["fused"]:
+        self._stepper = Stepper(algorithm.rule, wrappers=algorithm.classes, **of_machine)
+        if settings["fused"]:
             self._step_supports_amp_scaling = True
-        self._requested = options.switched_on({**flags, **settings})
-        optional = fields.optional(type(rule))
-        given = {name: fields.plain(value) for name, value in fields.of(rule).items()}
-        hyperparameters = {name: x for name, x in given.items() if name not in optional or x != optional[name]}
-        super().__init__(arguments.listed(params), hyperparameters | flags | options.DEFAULTS | dict(settings))
-        check_effects(type(rule), self.param_groups)
+        self._requested = options.switched_on(algorithm.rule, settings)
+        super().__init__(arguments.listed(params), hyperparameters | flags | options.DEFAULTS | settings)
+        check_effects(self._stepper.algorithm, self.param_groups, self.defaults)
         if self._stepper.replica_group is not None:
-            check_has_work(self._stepper.replica_group, self._layout().pipelines(self.param_groups), type(rule))
+            check_has_work(self._stepper.replica_group, self._layout().pipelines(self.param_groups), algorithm.rule)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain data, and the rule's class."""
+        """Plain data, and the classes of the rule and its wrappers."""
         own = {name: vars(self)[name] for name in ("_requested", "_step_supports_amp_scaling") if name in vars(self)}
+        algorithm = self._stepper.algorithm
         of_machine = {name: getattr(self._stepper, name) for name in options.OF_THE_MACHINE}
-        return super().__getstate__() | own | {"_rule": self._stepper.rule, "_machine": of_machine}
+        classes = {"_rule": algorithm.rule, "_wrappers": algorithm.classes}
+        return super().__getstate__() | own | classes | {"_machine": of_machine}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         copied = memo[id(self)] = object.__new__(type(self))
@@ -138,7 +140,7 @@ class Optimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Of a pickle, a copy or a checkpoint that has been read."""
         if "_machine" in state:
-            state["_stepper"] = Stepper(state.pop("_rule"), **state.pop("_machine"))
+            state["_stepper"] = Stepper(state.pop("_rule"), wrappers=state.pop("_wrappers"), **state.pop("_machine"))
         super().__setstate__(state)
         if "_stepper" in state:
             convert.upgrade(self.defaults, self.param_groups, self.state, self._layout())
@@ -149,37 +151,38 @@ class Optimizer(torch.optim.Optimizer):
         if weights := {param: self.state[param].pop(TRAINING_WEIGHTS) for param in saved_inside}:
             self._stepper.resumed = swapping.Resumed(weights, self._evaluated())
 
-    def _params(self) -> list[torch.Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
-
     def _groups(self) -> list[Group]:
         """`param_groups`. Those that were assigned, such as torch's, first get the settings that they lack."""
-        groups = self.param_groups
+        groups, algorithm = self.param_groups, self._stepper.algorithm
+        for group in groups:
+            algorithm.settle(group, self.defaults, is_edited=True)
         if not all(origin.FORMAT in group and group.keys() >= self.defaults.keys() for group in groups):
-            check_groups(self._stepper.rule, [self.defaults | group for group in groups])
+            check_groups(algorithm, [self.defaults | group for group in groups])
             for group in groups:
-                group.update(self.defaults | group | origin.stamp(self._stepper.rule))
+                group.update(self.defaults | group | origin.stamp(algorithm, self.defaults | group))
                 if learning_rates.RELATIVE not in group:
                     learning_rates.remember(group)
         return groups
 
     def add_param_group(self, param_group: Group) -> None:
         """As torch's. Its `"params"` may be a module too. If a setting is out of range, raise and add nothing."""
-        requested = set()
+        requested, algorithm = set(), self._stepper.algorithm
         if isinstance(param_group, dict):
             param_group["params"] = arguments.listed(param_group["params"])
             arguments.name_like(self.param_groups, param_group)
             self._complete(param_group)
-            requested = options.switched_on(param_group)
+            algorithm.settle(param_group, self.defaults)
+            param_group.update(parsing.texts_in(param_group, algorithm.of(self.defaults | param_group), self.defaults))
+            requested = options.switched_on(algorithm.rule, param_group)
         super().add_param_group(param_group)
         try:
             if any(map(sharding.is_flattened, param_group["params"])):
-                clipping = clipping_of(self._stepper.rule, [param_group])
-                fsdp.check_shapes(param_group["params"], pipeline_of(self._stepper.rule, param_group, clipping))
-            check_groups(self._stepper.rule, [param_group])
-            warn_of_typos(self._stepper.rule, param_group, self.defaults)
+                clipping = clipping_of(algorithm.rule, [param_group])
+                fsdp.check_shapes(param_group["params"], pipeline_of(algorithm, param_group, clipping))
+            check_groups(algorithm, [param_group])
+            warn_of_typos(algorithm.of(param_group), param_group, self.defaults)
             if len(self.param_groups) > 1:
-                clipping_of(self._stepper.rule, [self.defaults | self.param_groups[0], param_group])
+                clipping_of(algorithm.rule, [self.defaults | self.param_groups[0], param_group])
             for name in options.OF_THE_MACHINE:
                 if name in param_group and param_group.pop(name) != getattr(self._stepper, name):
                     raise ValueError(f"{name} is an option of the optimizer, not of a group")
@@ -188,13 +191,15 @@ class Optimizer(torch.optim.Optimizer):
         except Exception:
             self.param_groups.pop()
             raise
-        param_group.update(origin.stamp(self._stepper.rule))
+        param_group.update(origin.stamp(algorithm, param_group))
+        if self._line(param_group):
+            param_group[MODE] = all(group.get(MODE, True) for group in self.param_groups)
         learning_rates.remember(param_group)
         self._requested = self._requested | requested
 
     def _complete(self, group: Group) -> None:
         """Of a new group, before it gets the defaults."""
-        group.update(parsing.texts_in(group, self._stepper.rule, self.defaults))
+        group.update(parsing.texts_in(group, self._stepper.algorithm.rule, self.defaults))
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -233,7 +238,7 @@ class Optimizer(torch.optim.Optimizer):
         return groups
 
     def _layout(self) -> convert.Layout:
-        return convert.Layout(self._stepper.rule, self._as_stepped)
+        return convert.Layout(self._stepper.algorithm, self._as_stepped)
 
     def _split_keys(self) -> Group:
         """For a class that splits a model by itself: the keys in which its groups say how, with their defaults."""
@@ -241,14 +246,6 @@ class Optimizer(torch.optim.Optimizer):
 
     def _after_step(self) -> None:
         """For a class that shows some of its state in its groups."""
-
-    def _check_mode(self, groups: list[Group]) -> None:
-        """Raise unless the model holds the weights that `groups` train."""
-        if self._stepper.averaging:
-            raise RuntimeError("step() was called inside ema_weights(), where the model holds the average")
-        if self._stepper.resumed:
-            self._stepper.resumed.check()
-            self._stepper.forget_resumed()
 
     @property
     def last_step(self) -> StepReport:
@@ -283,69 +280,6 @@ class Optimizer(torch.optim.Optimizer):
         grads = [param.grad for _, _, param in named_params(self.param_groups) if param.grad is not None]
         for grad in map(sharding.local, {id(grad): grad for grad in grads}.values()):
             grad.mul_(moved(c.reshape(()), grad.device) if isinstance(c, torch.Tensor) else c)
-
-    @contextlib.contextmanager
-    def ema_weights(self) -> Iterator[None]:
-        """Inside the block the model holds the averaged weights; afterwards its own again, bit for bit.
-
-        The block keeps a copy of the training weights. Buffers, such as BatchNorm's statistics, are not averaged.
-        """
-        self._averaged()
-        with self._averages_shown():
-            yield
-
-    def ema_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
-        """`model.state_dict()` with the averaged weights, in their parameters' dtypes. The model stays as it is."""
-        with self._stepper.lock:
-            states = self._averaged()
-            if any(map(sharding.is_flattened, states)):  # only the model can put its tensors together again
-                with self._averages_shown():
-                    return copy.deepcopy(model.state_dict())
-            sharding.reshard(states)
-            self._find_training_weights()
-            return averaged.state_dict(model, states)
-
-    def _averaged(self) -> averaged.States:
-        groups = [group for group in self._groups() if group["ema_decay"] is not None]
-        if not groups:
-            raise RuntimeError("there is no average of the weights: pass ema_decay to the optimizer")
-        return {param: self.state[param] for _, _, param in named_params(groups) if EMA in self.state.get(param, ())}
-
-    @contextlib.contextmanager
-    def _averages_shown(self) -> Iterator[None]:
-        was_inside, frozen = self._stepper.averaging, dict[torch.Tensor, torch.Tensor]()
-
-        def show(is_inside: bool) -> None:
-            with self._stepper.lock:
-                self._stepper.averaging = is_inside
-                swapping.assign(frozen)
-                swapping.show(self._params(), self.state, self._shown())
-
-        self._find_training_weights()
-        with on_interrupt(lambda: show(was_inside)):  # or by an error in the caller's block
-            show(True)
-            frozen = {} if was_inside else swapping.copies_of_frozen(self._params(), self._shown())
-            yield
-            show(was_inside)
-
-    def _find_training_weights(self) -> None:
-        """After a load, they may be neither in the model nor in the state."""
-        if self._stepper.resumed:
-            self._stepper.resumed.check()
-
-    def _shown(self) -> dict[torch.Tensor, swapping.Shown]:
-        """What the model is to hold in place of its training weights. A frozen one without state is its own average."""
-        evaluated = self._evaluated() if self._stepper.averaging else {}
-        return {param: shown for param, shown in evaluated.items() if param.requires_grad or self.state.get(param)}
-
-    def _evaluated(self) -> dict[torch.Tensor, swapping.Shown]:
-        """What each parameter holds inside `ema_weights()`."""
-        return {
-            param: functools.partial(averaged.of, {} if group["ema_decay"] is None else self.state.get(param, {}))
-            for group in self._groups()
-            for param in group["params"]
-            if not torch.nn.parameter.is_lazy(param)
-        }
 
     def explain(self) -> str:
         """Which back end serves which parameters, why any is not fused, and the bytes of state."""

@@ -32,6 +32,9 @@ class Prodigy(Optimizer):
         d0: The first estimate.
         d_coef: A factor of each new estimate.
         growth_rate: The largest factor by which the estimate grows in a step.
+        fsdp_in_use: Accepted as in prodigyopt, and selects nothing: shards are found.
+        slice_p: Make the estimate from every so many weights, and keep its state for those alone. 11 is usual.
+        maximize: Go up the gradient, not down.
         **options: Those of every `Optimizer`.
     """
 
@@ -49,14 +52,17 @@ class Prodigy(Optimizer):
         d0: float = 1e-6,
         d_coef: float = 1.0,
         growth_rate: float = float("inf"),
+        fsdp_in_use: bool = False,
+        slice_p: int = 1,
         *,
         foreach: bool | None = None,
         fused: bool | None = None,
+        maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
         flags = decouple, use_bias_correction, safeguard_warmup
-        rule = rules.Prodigy(lr, betas, beta3, eps, weight_decay, *flags, d0, d_coef, growth_rate)
-        super().__init__(params, rule, foreach=foreach, fused=fused, **options)
+        rule = rules.Prodigy(lr, betas, beta3, eps, weight_decay, *flags, d0, d_coef, growth_rate, slice_p=slice_p)
+        super().__init__(params, rule, foreach=foreach, fused=fused, maximize=maximize, **options)
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)

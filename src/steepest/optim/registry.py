@@ -3,13 +3,14 @@
 import inspect
 from typing import Any
 
-from steepest.optim import adams, classic, modern, muon, prodigy
+from steepest.optim import adams, classic, modern, muon, prodigy, stable
 from steepest.optim.optimizer import Optimizer, Params
+from steepest.settings.algorithm import wrapper_keys
 from steepest.settings.options import TABLE, nearest, refuse_unknown
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {
     name: cls
-    for module in (classic, adams, modern, muon, prodigy)
+    for module in (classic, adams, modern, muon, prodigy, stable)
     for name, cls in vars(module).items()
     if isinstance(cls, type) and issubclass(cls, Optimizer) and cls is not Optimizer
 }
@@ -31,5 +32,5 @@ def create(name: str, params: Params, **options: Any) -> Optimizer:
     """
     cls = named(name)
     arguments = [argument for argument in inspect.signature(cls).parameters if argument not in ("params", "options")]
-    refuse_unknown(cls.__name__, options, [*arguments, *TABLE], ValueError)
+    refuse_unknown(cls.__name__, options, [*arguments, *TABLE, *wrapper_keys(options)], ValueError)
     return cls(params, **options)

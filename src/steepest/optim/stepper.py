@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from collections.abc import Mapping
 from operator import is_
 from typing import Any
 
@@ -16,10 +17,11 @@ from steepest.compiler.operands import Axis
 from steepest.distributed.replicas import check_agreement
 from steepest.optim.group_reader import GroupReader
 from steepest.optim.report import StepReport, report_of
-from steepest.rules import Rule
+from steepest.rules import Rule, Wrapper
 from steepest.runtime.actions import Actions
 from steepest.runtime.group_inputs import GroupInputs, Members, StaleMembers
 from steepest.runtime.plan import Plan
+from steepest.settings.algorithm import Algorithm
 from steepest.settings.options import Group
 from steepest.trace.graph import Value
 
@@ -29,8 +31,16 @@ _steppers: "weakref.WeakSet[Stepper]" = weakref.WeakSet()
 class Stepper:
     """All that an optimizer changes outside its groups and state. Wrappers that copy attributes then share it."""
 
-    def __init__(self, rule: type[Rule], backend: str, norm_group: Any = None, replica_group: Any = None) -> None:
-        self.rule, self.backend, self.norm_group, self.replica_group = rule, backend, norm_group, replica_group
+    def __init__(
+        self,
+        rule: type[Rule],
+        backend: str,
+        norm_group: Any = None,
+        replica_group: Any = None,
+        wrappers: Mapping[str, type[Wrapper]] | None = None,
+    ) -> None:
+        self.algorithm = Algorithm(rule, wrappers)
+        self.backend, self.norm_group, self.replica_group = backend, norm_group, replica_group
         self.in_backward = False
         self.averaging = False  # inside ema_weights()
         self.resumed: Resumed | None = None  # until the first step after a checkpoint that was saved there
@@ -46,7 +56,7 @@ class Stepper:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a subclass or a wrapper that pickles all its attributes."""
-        return Stepper, (self.rule, self.backend, self.norm_group, self.replica_group)
+        return Stepper, (self.algorithm.rule, self.backend, self.norm_group, self.replica_group, self.algorithm.classes)
 
     def forget_resumed(self) -> None:
         if self.resumed:
@@ -96,7 +106,7 @@ class Stepper:
 
     def _reset(self) -> None:
         self.plan.reset()
-        self._reader = GroupReader(self.rule, self.plan)
+        self._reader = GroupReader(self.algorithm, self.plan)
         self._members: Members | None = None
 
     def _current_members(self, groups: list[Group]) -> Members:

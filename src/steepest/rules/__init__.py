@@ -4,7 +4,8 @@ from steepest.rules.adafactor import Adafactor
 from steepest.rules.adagrad import Adadelta, Adagrad, RMSprop
 from steepest.rules.adam import Adam, Adamax, AdamW, NAdam, RAdam, SparseAdam
 from steepest.rules.ademamix import AdEMAMix
-from steepest.rules.base import Rule, Slot
+from steepest.rules.base import Rule, Slot, optional
+from steepest.rules.came import CAME
 from steepest.rules.lamb import LAMB, LARS
 from steepest.rules.lion import Lion
 from steepest.rules.muon import Muon, NorMuon
@@ -13,9 +14,14 @@ from steepest.rules.rprop import Rprop
 from steepest.rules.schedule_free import ScheduleFreeAdamW
 from steepest.rules.sgd import ASGD, SGD
 from steepest.rules.soap import SOAP
+from steepest.rules.stable import ADOPT, StableAdamW
+from steepest.rules.wrapped import Wrapped
+from steepest.rules.wrapper import Inner, Wrapper
 
 __all__ = [
+    "ADOPT",
     "ASGD",
+    "CAME",
     "LAMB",
     "LARS",
     "SGD",
@@ -27,6 +33,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "Inner",
     "Lion",
     "Muon",
     "NAdam",
@@ -39,4 +46,8 @@ __all__ = [
     "ScheduleFreeAdamW",
     "Slot",
     "SparseAdam",
+    "StableAdamW",
+    "Wrapped",
+    "Wrapper",
+    "optional",
 ]

@@ -8,17 +8,8 @@ import torch
 from steepest import ops
 from steepest.rules import averages, checks
 from steepest.rules.base import Rule, Shape, Slot, Slots, Update, optional
-from steepest.rules.terms import capped, decayed
+from steepest.rules.terms import capped, factored_scale, inverse_root, root_mean_square
 from steepest.trace.graph import Value
-
-
-def _root_mean_square(x: Value) -> Value:
-    return ops.norm(x) * ops.rsqrt(ops.maximum(ops.size(x), 1))
-
-
-def _inverse_root(x: Value, dtype: torch.dtype) -> Value:
-    """Finite, or a row without gradient would get 0 / 0."""
-    return ops.rsqrt(ops.maximum(x, torch.finfo(dtype).tiny))
 
 
 @ops.whole
@@ -59,7 +50,7 @@ class Adafactor(Rule):
 
     def slots(self) -> dict[str, Slot]:
         def slot(dims: tuple[int, int] | None, **kind: Any) -> Slot:
-            return averages.Slot32(holds="squared", when=lambda shape: self._factored(shape) == dims, **kind)
+            return Slot(holds="squared", narrowest=torch.float32, when=lambda x: self._factored(x) == dims, **kind)
 
         slots = {"row_var": slot((-2, -1), reduced=-1), "col_var": slot((-2, -1), reduced=-2), "variance": slot(None)}
         if self.relative_step is not None and self.min_dim_size_to_factor is not None:
@@ -77,42 +68,51 @@ class Adafactor(Rule):
         return (-2, -1) if len(shape) > 1 and min(shape[-2:]) > self.min_dim_size_to_factor else None
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+        new_param, new = super().update(param, grad, state, step)
+        if "exp_avg" in state:  # that is an average of whole steps, so it moves the weights at rate 0 too
+            new_param = self.decayed(param, grad, state, step) - new["exp_avg"]
+        return new_param, new
+
+    def direction(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = capped(-grad if self.maximize else grad, param.dtype)
         return (self._as_in_torch if self.relative_step is None else self._as_in_transformers)(param, grad, state, step)
+
+    def decayed(self, param: Value, grad: Value, state: Slots, step: Value) -> Value:
+        rate = self.lr if self.relative_step is None else self.lr * self._share(param, step)
+        return param * (1 - rate * self.weight_decay)
+
+    def _share(self, param: Value, step: Value) -> Value:
+        """A tensor's rate for each unit of `lr`."""
+        is_torchs, lr, share = self.relative_step is None, ops.where(self.lr > 0, self.lr, 1), 1
+        if is_torchs or self.relative_step:
+            share = ops.minimum(1e-6 * step if self.warmup_init else lr, ops.rsqrt(step)) / lr
+        return share * ops.maximum(root_mean_square(param), self.eps[1]) if is_torchs or self.scale_parameter else share
 
     def _scale(self, squares: Value, state: Slots, step: Value, least_mean: Value) -> Update:
         """The inverse root of the second moment, and that moment's slots."""
         share, dtype = step**self.beta2_decay, squares.dtype
         if "variance" in state:
             variance = ops.lerp(state["variance"], squares, share)
-            return _inverse_root(variance, dtype), {"variance": variance}
+            return inverse_root(variance, dtype), {"variance": variance}
         if "output_var" in state:
             scale, outputs, inputs = _by_channels(squares, state["output_var"], state["input_var"], share)
             return scale, {"output_var": outputs, "input_var": inputs}
         row = ops.lerp(state["row_var"], ops.mean(squares, -1), share)
         column = ops.lerp(state["col_var"], ops.mean(squares, -2), share)
-        scale = _inverse_root(row / ops.maximum(ops.mean(row, -2), least_mean), dtype) * _inverse_root(column, dtype)
-        return scale, {"row_var": row, "col_var": column}
+        return factored_scale(row, column, least_mean, dtype), {"row_var": row, "col_var": column}
 
     def _as_in_torch(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         limits = torch.finfo(param.dtype)
         eps = limits.eps if self.eps[0] is None else ops.maximum(self.eps[0], limits.tiny)
         scale, new = self._scale(grad * grad, state, step, eps)
-        direction = grad * ops.minimum(scale, _inverse_root(eps * eps, param.dtype))
-        rate = ops.maximum(_root_mean_square(param), self.eps[1]) * ops.minimum(self.lr, ops.rsqrt(step))
-        excess = ops.maximum(_root_mean_square(direction) / self.d, 1)
-        return decayed(param, self.lr, self.weight_decay) - rate / excess * direction, new
+        direction = grad * ops.minimum(scale, inverse_root(eps * eps, param.dtype))
+        return self._share(param, step) / ops.maximum(root_mean_square(direction) / self.d, 1) * direction, new
 
     def _as_in_transformers(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         eps = 1e-30 if self.eps[0] is None else self.eps[0]
         scale, new = self._scale(grad * grad + eps, state, step, torch.finfo(param.dtype).tiny)
-        rate = self.lr
-        if self.relative_step:  # at rate 0 it rests, as every rule does
-            rate = ops.minimum(ops.where(rate > 0, 1e-6 * step, 0) if self.warmup_init else rate, ops.rsqrt(step))
-        if self.scale_parameter:
-            rate = rate * ops.maximum(_root_mean_square(param), self.eps[1])
-        change = rate / ops.maximum(_root_mean_square(grad * scale) / self.d, 1) * grad * scale
-        if self.beta1 is not None:
-            change = ops.lerp(state["exp_avg"], change, 1 - self.beta1)
-            new = {**new, "exp_avg": change}
-        return decayed(param, rate, self.weight_decay) - change, new
+        direction = self._share(param, step) / ops.maximum(root_mean_square(grad * scale) / self.d, 1) * grad * scale
+        if self.beta1 is None:
+            return direction, new
+        change = ops.lerp(state["exp_avg"], self.lr * direction, 1 - self.beta1)
+        return 1 / ops.where(self.lr > 0, self.lr, 1) * change, {**new, "exp_avg": change}

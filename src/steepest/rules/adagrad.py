@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from steepest import ops
 from steepest.rules import averages, checks
 from steepest.rules.base import Rule, Slot, Slots, Update, optional
-from steepest.rules.terms import capped, descent, is_zero, mean_square
+from steepest.rules.terms import capped, descent, is_matrix, is_vector, is_zero, mean_square
 from steepest.trace.graph import Value
 
 
@@ -21,6 +23,8 @@ class Adagrad(Rule):
     maximize: bool = False
     eps_root: Value = 0.0
     rowwise: bool = optional(False)
+    decoupled_weight_decay = False
+    sparse_gradients = "accepted"
 
     def __post_init__(self) -> None:
         checks.non_negative(lr=self.lr, lr_decay=self.lr_decay, weight_decay=self.weight_decay, eps=self.eps)
@@ -29,24 +33,18 @@ class Adagrad(Rule):
     def slots(self) -> dict[str, Slot]:
         first = self.initial_accumulator_value
         if not self.rowwise:
-            return {"sum": averages.Slot16(init=first, holds="squared")}
+            return {"sum": Slot(init=first, holds="squared", narrowest=torch.bfloat16)}
         return {
-            "sum": Slot(init=first, holds="squared", reduced=-1, when=lambda shape: len(shape) > 1),
-            "vector_sum": averages.Slot32(init=first, holds="squared", when=lambda shape: len(shape) < 2),
+            "sum": Slot(init=first, holds="squared", reduced=-1, when=is_matrix),
+            "vector_sum": Slot(init=first, holds="squared", narrowest=torch.float32, when=is_vector),
         }
 
-    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+    def direction(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay)
         name = "sum" if "sum" in state else "vector_sum"
         total = state[name] + (ops.mean(grad * grad, -1) if self.rowwise and name == "sum" else grad * grad)
-        lr = self.lr / (1 + (step - 1) * self.lr_decay)
-        return param - lr * grad / (ops.sqrt(total + self.eps_root) + self.eps), {name: total}
-
-    def _takes_sparse(self) -> bool:
-        return True
-
-    def _rests_without_gradient(self) -> bool:
-        return is_zero(self.weight_decay)
+        share = 1 / (1 + (step - 1) * self.lr_decay)
+        return share * grad / (ops.sqrt(total + self.eps_root) + self.eps), {name: total}
 
 
 @dataclass(frozen=True)
@@ -58,6 +56,7 @@ class Adadelta(Rule):
     eps: Value = 1e-6
     weight_decay: Value = 0.0
     maximize: bool = False
+    decoupled_weight_decay = False
 
     def __post_init__(self) -> None:
         checks.non_negative(lr=self.lr, eps=self.eps, weight_decay=self.weight_decay)
@@ -65,15 +64,15 @@ class Adadelta(Rule):
 
     def slots(self) -> dict[str, Slot]:
         # The ratio of the two makes the step, which goes back into acc_delta: an error outlasts rho by far.
-        slot = averages.Slot32 if averages.is_above(self.rho, 0.95) else averages.Slot16
-        return {"square_avg": slot(holds="squared"), "acc_delta": slot(holds="squared")}
+        slot = Slot(holds="squared", narrowest=torch.float32 if averages.is_above(self.rho, 0.95) else torch.bfloat16)
+        return {"square_avg": slot, "acc_delta": slot}
 
-    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+    def direction(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay)
         square_avg = mean_square(state["square_avg"], grad, self.rho)
         delta = ops.sqrt(state["acc_delta"] + self.eps) / ops.sqrt(square_avg + self.eps) * grad
         acc_delta = mean_square(state["acc_delta"], delta, self.rho)
-        return param - self.lr * delta, {"square_avg": square_avg, "acc_delta": acc_delta}
+        return delta, {"square_avg": square_avg, "acc_delta": acc_delta}
 
 
 @dataclass(frozen=True)
@@ -87,6 +86,7 @@ class RMSprop(Rule):
     momentum: Value = 0.0
     centered: bool = False
     maximize: bool = False
+    decoupled_weight_decay = False
 
     def __post_init__(self) -> None:
         checks.non_negative(lr=self.lr, eps=self.eps, weight_decay=self.weight_decay, momentum=self.momentum)
@@ -98,7 +98,7 @@ class RMSprop(Rule):
             return {"square_avg": Slot(holds="exact")} | momentum | {"grad_avg": Slot(holds="exact")}
         return {"square_avg": averages.magnitude(self.alpha)} | momentum
 
-    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+    def direction(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, capped(grad, param.dtype) if self.centered else grad, self.maximize, self.weight_decay)
         variance = mean_square(state["square_avg"], grad, self.alpha)
         new = {"square_avg": variance}
@@ -108,4 +108,4 @@ class RMSprop(Rule):
         direction = grad / (ops.sqrt(variance) + self.eps)
         if "momentum_buffer" in state:
             direction = new["momentum_buffer"] = self.momentum * state["momentum_buffer"] + direction
-        return param - self.lr * direction, new
+        return direction, new

@@ -1,18 +1,17 @@
 """Adam and its family."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from steepest import ops
 from steepest.rules import averages, checks
-from steepest.rules.base import Rule, Slot, Slots, Update, optional
-from steepest.rules.terms import cautious, decayed, descent, mean_square
+from steepest.rules.base import Rule, Slot, Slots, Update
+from steepest.rules.terms import descent, mean_square
+from steepest.rules.wrapped import CautiousKeywords
 from steepest.trace.graph import Value
 
 
 def adam_slots(betas: tuple[Value, Value]) -> dict[str, Slot]:
-    return {"exp_avg": averages.momentum(betas[0]), "exp_avg_sq": averages.magnitude(betas[1])}
+    return {"exp_avg": averages.momentum(betas[0], "exp_avg_sq"), "exp_avg_sq": averages.magnitude(betas[1])}
 
 
 def adam_moments(grad: Value, state: Slots, betas: tuple[Value, Value]) -> dict[str, Value]:
@@ -44,15 +43,6 @@ class Moments(Rule):
     def slots(self) -> dict[str, Slot]:
         return adam_slots(self.betas)
 
-    def _divisors(self) -> dict[str, str]:
-        return {"exp_avg": "exp_avg_sq"}
-
-    def _moments(self, grad: Value, state: Slots) -> dict[str, Value]:
-        return adam_moments(grad, state, self.betas)
-
-    def _direction(self, moments: Slots, step: Value) -> Value:
-        return adam_direction(moments, step, self.betas, self.eps)
-
     def _corrections(self, step: Value) -> tuple[Value, Value]:
         return 1 - self.betas[0] ** step, 1 - self.betas[1] ** step
 
@@ -75,50 +65,30 @@ class Adam(Moments):
         if not self.amsgrad:
             return super().slots()
         # The maximum never forgets, and it would keep the highest noise of the average too.
-        return super().slots() | {name: averages.Slot16(holds="squared") for name in ("exp_avg_sq", "max_exp_avg_sq")}
+        return super().slots() | {"exp_avg_sq": averages.LONG_SQUARES, "max_exp_avg_sq": averages.LONG_SQUARES}
 
-    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+    def direction(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay, self.decoupled_weight_decay)
-        new = self._moments(grad, state)
-        caution, cautious_decay = self._cautions()
-        momentum, variance = cautious(new["exp_avg"], grad) if caution else new["exp_avg"], new["exp_avg_sq"]
-        param = decayed(
-            param, self.lr, self.weight_decay, self.decoupled_weight_decay, momentum if cautious_decay else None
-        )
+        m = ops.lerp(state["exp_avg"], grad, 1 - self.betas[0])
+        v = mean_square(state["exp_avg_sq"], grad, self.betas[1])
+        new = {"exp_avg": m, "exp_avg_sq": v}
         if self.amsgrad:
-            variance = new["max_exp_avg_sq"] = ops.maximum(state["max_exp_avg_sq"], variance)
-        correction1, correction2 = self._corrections(step) if self.bias_correction else (1, 1)
-        denominator = ops.sqrt(variance + self.eps_root * correction2) * correction2**-0.5 + self.eps
-        return param - self.lr / correction1 * momentum / denominator, new
-
-    def _cautions(self) -> tuple[bool, bool]:
-        """Whether the update is cautious, and whether the decay is."""
-        return False, False
+            v = new["max_exp_avg_sq"] = ops.maximum(state["max_exp_avg_sq"], v)
+        c1, c2 = self._corrections(step) if self.bias_correction else (1, 1)
+        return 1 / c1 * m / (ops.sqrt(v + self.eps_root * c2) * c2**-0.5 + self.eps), new
 
 
 @dataclass(frozen=True)
-class AdamW(Adam):
+class AdamW(Adam, CautiousKeywords):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019)."""
 
     weight_decay: Value = 1e-2
     decoupled_weight_decay: bool = True
-    caution: bool = optional(False)
-    cautious_weight_decay: bool = optional(False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.cautious_weight_decay and not self.decoupled_weight_decay:
             raise ValueError("cautious_weight_decay needs decoupled_weight_decay=True")
-
-    def _cautions(self) -> tuple[bool, bool]:
-        return self.caution, self.cautious_weight_decay
-
-    @classmethod
-    def _from_torch(cls, group: Mapping[str, Any]) -> Mapping[str, Any] | None:
-        """torch's Adam saves the same keys, and without decay it is the same algorithm."""
-        if group.get("weight_decay") and not group.get("decoupled_weight_decay", True):
-            return None
-        return {**group, "decoupled_weight_decay": True}
 
 
 @dataclass(frozen=True)
@@ -129,6 +99,7 @@ class SparseAdam(Rule):
     betas: tuple[Value, Value] = (0.9, 0.999)
     eps: Value = 1e-8
     maximize: bool = False
+    sparse_gradients = "lazy"
 
     def __post_init__(self) -> None:
         checks.non_negative(lr=self.lr, eps=self.eps)
@@ -137,13 +108,10 @@ class SparseAdam(Rule):
     def slots(self) -> dict[str, Slot]:
         return adam_slots(self.betas)
 
-    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+    def direction(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         new = adam_moments(-grad if self.maximize else grad, state, self.betas)
-        lr = self.lr * ops.sqrt(1 - self.betas[1] ** step) / (1 - self.betas[0] ** step)
-        return param - lr * new["exp_avg"] / (ops.sqrt(new["exp_avg_sq"]) + self.eps), new
-
-    def _is_lazy(self) -> bool:
-        return True
+        correction = ops.sqrt(1 - self.betas[1] ** step) / (1 - self.betas[0] ** step)
+        return correction * new["exp_avg"] / (ops.sqrt(new["exp_avg_sq"]) + self.eps), new
 
 
 @dataclass(frozen=True)
@@ -152,19 +120,18 @@ class Adamax(Moments):
 
     lr: Value = 2e-3
     maximize: bool = False
+    decoupled_weight_decay = False
 
     def slots(self) -> dict[str, Slot]:
-        return {"exp_avg": averages.momentum(self.betas[0]), "exp_inf": averages.magnitude(self.betas[1], "positive")}
+        beta1, beta2 = self.betas
+        return {"exp_avg": averages.momentum(beta1, "exp_inf"), "exp_inf": averages.magnitude(beta2, "positive")}
 
-    def _divisors(self) -> dict[str, str]:
-        return {"exp_avg": "exp_inf"}
-
-    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+    def direction(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         beta1, beta2 = self.betas
         grad = descent(param, grad, self.maximize, self.weight_decay)
         exp_avg = ops.lerp(state["exp_avg"], grad, 1 - beta1)
         exp_inf = ops.maximum(beta2 * state["exp_inf"], ops.abs(grad) + self.eps)
-        return param - self.lr / (1 - beta1**step) * exp_avg / exp_inf, {"exp_avg": exp_avg, "exp_inf": exp_inf}
+        return 1 / (1 - beta1**step) * exp_avg / exp_inf, {"exp_avg": exp_avg, "exp_inf": exp_inf}
 
 
 @dataclass(frozen=True)
@@ -183,15 +150,13 @@ class NAdam(Moments):
     def slots(self) -> dict[str, Slot]:
         return {"mu_product": Slot(init=1.0, scalar=True)} | super().slots()
 
-    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+    def direction(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay, self.decoupled_weight_decay)
-        param = decayed(param, self.lr, self.weight_decay, self.decoupled_weight_decay)
-        new = self._moments(grad, state)
+        new = adam_moments(grad, state, self.betas)
         mu, mu_next = (self.betas[0] * (1 - 0.5 * 0.96 ** (t * self.momentum_decay)) for t in (step, step + 1))
         mu_product = new["mu_product"] = state["mu_product"] * mu
-        direction = (1 - mu) / (1 - mu_product) * grad + mu_next / (1 - mu_product * mu_next) * new["exp_avg"]
-        denominator = ops.sqrt(new["exp_avg_sq"]) * ops.rsqrt(self._corrections(step)[1]) + self.eps
-        return param - self.lr * direction / denominator, new
+        momentum = (1 - mu) / (1 - mu_product) * grad + mu_next / (1 - mu_product * mu_next) * new["exp_avg"]
+        return momentum / (ops.sqrt(new["exp_avg_sq"]) * ops.rsqrt(self._corrections(step)[1]) + self.eps), new
 
 
 @dataclass(frozen=True)
@@ -201,10 +166,9 @@ class RAdam(Moments):
     decoupled_weight_decay: bool = False
     maximize: bool = False
 
-    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+    def direction(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay, self.decoupled_weight_decay)
-        param = decayed(param, self.lr, self.weight_decay, self.decoupled_weight_decay)
-        new = self._moments(grad, state)
+        new = adam_moments(grad, state, self.betas)
         correction1, correction2 = self._corrections(step)
         rho_inf = 2 / (1 - self.betas[1]) - 1
         rho = rho_inf - 2 * step * self.betas[1] ** step / correction2
@@ -213,4 +177,4 @@ class RAdam(Moments):
         rho, rho_inf = ops.maximum(rho, 5), ops.maximum(rho_inf, 5)
         rectifier = ops.sqrt((rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho) * correction2)
         scale = ops.where(trusted, rectifier / (ops.sqrt(new["exp_avg_sq"]) + self.eps), 1)
-        return param - self.lr / correction1 * new["exp_avg"] * scale, new
+        return 1 / correction1 * new["exp_avg"] * scale, new

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from steepest import ops
 from steepest.rules import averages, checks
 from steepest.rules.base import Rule, Slot, Slots, Update
-from steepest.rules.terms import decayed, mean_square, warmed
+from steepest.rules.terms import mean_square, warmed
 from steepest.trace.graph import Value
 
 
@@ -27,13 +27,10 @@ class AdEMAMix(Rule):
         checks.betas(self.betas, 3)
 
     def slots(self) -> dict[str, Slot]:
-        fast, slow = averages.momentum(self.betas[0]), averages.momentum(self.betas[2])
+        fast, slow = averages.momentum(self.betas[0], "exp_avg_sq"), averages.momentum(self.betas[2])
         return {"exp_avg_fast": fast, "exp_avg_slow": slow, "exp_avg_sq": averages.magnitude(self.betas[1])}
 
-    def _divisors(self) -> dict[str, str]:
-        return {"exp_avg_fast": "exp_avg_sq"}
-
-    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+    def direction(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         beta1, beta2, beta3 = self.betas
         if self.beta3_warmup is not None:  # its half-life grows in a line, from that of beta1
             start, end = (1 / ops.log(ops.maximum(beta, 1e-30)) for beta in (beta1, beta3))
@@ -44,5 +41,4 @@ class AdEMAMix(Rule):
         variance = mean_square(state["exp_avg_sq"], grad, beta2)
         denominator = ops.sqrt(variance) * ops.rsqrt(1 - beta2**step) + self.eps
         direction = (1 / (1 - beta1**step) * fast + alpha * slow) / denominator
-        param = decayed(param, self.lr, self.weight_decay) - self.lr * direction
-        return param, {"exp_avg_fast": fast, "exp_avg_slow": slow, "exp_avg_sq": variance}
+        return direction, {"exp_avg_fast": fast, "exp_avg_slow": slow, "exp_avg_sq": variance}

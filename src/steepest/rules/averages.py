@@ -10,34 +10,20 @@ from typing import Literal
 import torch
 
 from steepest.rules import checks
-from steepest.rules.base import Slot
+from steepest.rules.base import WIDTHS, Slot
 from steepest.trace.graph import Value
 
-
-class Slot8(Slot):
-    """Never narrower than int8."""
-
-    _narrowest = torch.int8
-
-
-class Slot16(Slot):
-    """Never narrower than bfloat16."""
-
-    _narrowest = torch.bfloat16
-
-
-class Slot32(Slot):
-    """Never narrower than float32."""
-
-    _narrowest = torch.float32
-
-
 # Made once, since a schedule of the decays asks for them on every step.
-_MOMENTA = [slot(holds="signed") for slot in (Slot, Slot8, Slot16, Slot32)]
-_MAGNITUDES = {
-    "positive": (Slot8(holds="positive"), Slot16(holds="positive")),
-    "squared": (Slot(holds="squared"), Slot16(holds="squared")),
+_MOMENTA = {
+    divisor: [Slot(holds="signed", narrowest=width, divided_by=divisor) for width in WIDTHS]
+    for divisor in (None, "exp_avg_sq", "exp_inf")
 }
+_MAGNITUDES = {
+    "positive": [Slot(holds="positive", narrowest=width) for width in (torch.int8, torch.bfloat16)],
+    "squared": [Slot(holds="squared", narrowest=width) for width in (None, torch.bfloat16)],
+}
+LONG_SQUARES = _MAGNITUDES["squared"][1]
+"""For squares that are never forgotten, or whose noise feeds back."""
 
 
 def is_above(decay: Value, limit: float) -> bool:
@@ -47,13 +33,13 @@ def is_above(decay: Value, limit: float) -> bool:
     return bool(decay > limit)
 
 
-def momentum(decay: Value, int8_limit: float = 0.98, is_mixed: bool = False) -> Slot:
+def momentum(decay: Value, divided_by: str | None = None, int8_limit: float = 0.98, is_mixed: bool = False) -> Slot:
     """For a moving average of signed values. Those mostly cancel, and the noise does not.
 
     One that `is_mixed`, by a rotation or an orthogonalisation, has its weak directions scaled up, and their noise too.
     """
     width = 1 + is_above(decay, int8_limit) + is_above(decay, 0.999) if is_above(decay, 0.95) else is_mixed
-    return _MOMENTA[int(width)]  # the Dynamo of torch 2.9 takes no bool as an index
+    return _MOMENTA[divided_by][int(width)]  # the Dynamo of torch 2.9 takes no bool as an index
 
 
 def magnitude(decay: Value, holds: Literal["positive", "squared"] = "squared") -> Slot:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from steepest import ops
 from steepest.rules import checks
-from steepest.rules.adam import Moments
+from steepest.rules.adam import Moments, adam_direction, adam_moments
 from steepest.rules.base import Rule, Slot, Slots, Update, optional
 from steepest.rules.sgd import check_momentum, momentum_slots, with_momentum
 from steepest.rules.terms import capped
@@ -19,14 +19,19 @@ class LAMB(Moments):
     weight_decay: Value = 1e-2
     always_adapt: bool = optional(True)
 
-    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
-        new = self._moments(capped(grad, param.dtype), state)
-        direction = self._direction(new, step) + self.weight_decay * param
-        weight, length = ops.norm(param), ops.norm(direction)
+    def direction(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+        new = adam_moments(capped(grad, param.dtype), state, self.betas)
+        adams = adam_direction(new, step, self.betas, self.eps)
+        return self._trust(param, adams) * adams, new
+
+    def decayed(self, param: Value, grad: Value, state: Slots, step: Value) -> Value:
+        adams = adam_direction(adam_moments(capped(grad, param.dtype), state, self.betas), step, self.betas, self.eps)
+        return param * (1 - self.lr * self._trust(param, adams) * self.weight_decay)
+
+    def _trust(self, param: Value, adams: Value) -> Value:
+        weight, length = ops.norm(param), ops.norm(adams + self.weight_decay * param)
         trust = ops.where((weight > 0) & (length > 0), weight / ops.where(length > 0, length, 1), 1)
-        if not self.always_adapt:
-            trust = ops.where(self.weight_decay != 0, trust, 1)
-        return param - self.lr * trust * direction, new
+        return trust if self.always_adapt else ops.where(self.weight_decay != 0, trust, 1)
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class LARS(Rule):
     eps: Value = 1e-8
     trust_clip: bool = False
     always_adapt: bool | None = None
+    decoupled_weight_decay = False
 
     def __post_init__(self) -> None:
         checks.non_negative(lr=self.lr, weight_decay=self.weight_decay, trust_coeff=self.trust_coeff, eps=self.eps)
@@ -53,7 +59,7 @@ class LARS(Rule):
     def slots(self) -> dict[str, Slot]:
         return momentum_slots(self.momentum)
 
-    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+    def direction(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         weight, length = ops.norm(param), ops.norm(grad)
         bound = ops.where(length > 0, length + self.weight_decay * weight + self.eps, 1)
         trust = ops.where((weight > 0) & (length > 0), self.trust_coeff * weight / bound, 1)
@@ -62,5 +68,4 @@ class LARS(Rule):
         if self.always_adapt is False:
             trust = ops.where(self.weight_decay != 0, trust, 1)
         grad = trust * (grad + self.weight_decay * param)
-        direction, new = with_momentum(grad, state, step, self.momentum, self.dampening, self.nesterov)
-        return param - self.lr * direction, new
+        return with_momentum(grad, state, step, self.momentum, self.dampening, self.nesterov)

@@ -4,20 +4,18 @@ from dataclasses import dataclass
 
 from steepest import ops
 from steepest.rules import averages, checks
-from steepest.rules.base import Rule, Slot, Slots, Update, optional
-from steepest.rules.terms import cautious, decayed
+from steepest.rules.base import Slot, Slots, Update
+from steepest.rules.wrapped import CautiousKeywords
 from steepest.trace.graph import Value
 
 
 @dataclass(frozen=True)
-class Lion(Rule):
+class Lion(CautiousKeywords):
     """The sign of a momentum (Chen et al., 2023). Not for small batches, whose noise the sign amplifies."""
 
     lr: Value = 1e-4
     betas: tuple[Value, Value] = (0.9, 0.99)
     weight_decay: Value = 0.0
-    caution: bool = optional(False)
-    cautious_weight_decay: bool = optional(False)
 
     def __post_init__(self) -> None:
         checks.non_negative(lr=self.lr, weight_decay=self.weight_decay)
@@ -26,8 +24,6 @@ class Lion(Rule):
     def slots(self) -> dict[str, Slot]:
         return {"exp_avg": averages.momentum(self.betas[1], int8_limit=0.99)}  # no divisor adds its own noise
 
-    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+    def direction(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         direction = ops.sign(ops.lerp(grad, state["exp_avg"], self.betas[0]))
-        direction = cautious(direction, grad) if self.caution else direction
-        param = decayed(param, self.lr, self.weight_decay, along=direction if self.cautious_weight_decay else None)
-        return param - self.lr * direction, {"exp_avg": ops.lerp(grad, state["exp_avg"], self.betas[1])}
+        return direction, {"exp_avg": ops.lerp(grad, state["exp_avg"], self.betas[1])}

@@ -1,7 +1,7 @@
 """Muon and NorMuon."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,8 +10,9 @@ from torch import Tensor
 from steepest import ops
 from steepest.rules import averages, checks, newton_schulz
 from steepest.rules.adam import adam_direction, adam_moments, adam_slots
-from steepest.rules.base import Rule, Shape, Slot, Slots, Update, optional
-from steepest.rules.terms import capped, decayed
+from steepest.rules.base import Shape, Slot, Slots, Update, optional
+from steepest.rules.terms import capped
+from steepest.rules.wrapped import CautiousKeywords
 from steepest.trace.graph import Value
 
 _RATE_FOR_SHAPE: dict[str | None, Callable[[int, int], float]] = {
@@ -90,7 +91,7 @@ def _balanced_directions(momenta: Tensor, moments: Tensor, beta2: Value, matrice
 
 
 @dataclass(frozen=True)
-class Muon(Rule):
+class Muon(CautiousKeywords):
     """Orthogonalised momentum (Jordan et al., 2024). Not for embeddings, output layers, or very small batches.
 
     A tensor of more than two dimensions is flattened after the first, unless it is `stacked`: then its last two are
@@ -110,7 +111,6 @@ class Muon(Rule):
     adamw_betas: tuple[Value, Value] = (0.9, 0.95)
     adamw_eps: Value = 1e-8
     use_muon: bool = True
-    cautious_weight_decay: bool = optional(False)
     stacked: bool = optional(False)
     split: int = optional(1)
     transposed: bool = optional(False)
@@ -144,34 +144,25 @@ class Muon(Rule):
             return adam_slots(self._adamw_betas)
         return {"momentum_buffer": averages.momentum(self.momentum, is_mixed=True)}
 
-    def _divisors(self) -> dict[str, str]:
-        return {"exp_avg": "exp_avg_sq"}
-
-    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+    def direction(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = capped(grad, param.dtype)
-        if self.use_muon:
-            buffer = ops.lerp(state["momentum_buffer"], grad, 1 - self.momentum)
-            direction, new = self._direction(ops.lerp(grad, buffer, self.momentum) if self.nesterov else buffer, state)
-            new = {"momentum_buffer": buffer, **new}
-        else:
+        if not self.use_muon:
             new = adam_moments(grad, state, self._adamw_betas)
-            direction = adam_direction(new, step, self._adamw_betas, self._adamw_eps)
-        param = decayed(param, self.lr, self.weight_decay, along=direction if self.cautious_weight_decay else None)
-        return param - self.lr * direction, new
+            return adam_direction(new, step, self._adamw_betas, self._adamw_eps), new
+        buffer = ops.lerp(state["momentum_buffer"], grad, 1 - self.momentum)
+        direction, own = self._orthogonalized(ops.lerp(grad, buffer, self.momentum) if self.nesterov else buffer, state)
+        return direction, {"momentum_buffer": buffer, **own}
 
-    def _direction(self, momentum: Value, state: Slots) -> Update:
-        """It, and the new values of further slots."""
+    def _orthogonalized(self, momentum: Value, state: Slots) -> Update:
+        """The direction, and the new values of further slots."""
         return _directions[self.stacked](momentum, self._matrices), {}
 
-    def _check_shapes(self, shapes: Iterable[Shape]) -> None:
-        for shape in shapes if self.use_muon else ():
+    def check_shape(self, shape: Shape) -> None:
+        if self.use_muon:
             self._matrices.shape(shape)
 
-    def _method(self, shape: Shape) -> str:
+    def describe(self, shape: Shape) -> str:
         return "whole tensors" if self.use_muon else "AdamW"
-
-    def _needs_count(self) -> bool:
-        return not self.use_muon
 
 
 @dataclass(frozen=True)
@@ -195,10 +186,7 @@ class NorMuon(Muon):
             by_row = Slot(shape=lambda shape: (*(shape[-1:] if self.transposed else shape[:1]), 1), holds="squared")
         return super().slots() | ({"second_momentum_buffer": by_row} if self.use_muon else {})
 
-    def _direction(self, momentum: Value, state: Slots) -> Update:
+    def _orthogonalized(self, momentum: Value, state: Slots) -> Update:
         balanced = _balanced_directions[self.stacked]
         direction, moment = balanced(momentum, state["second_momentum_buffer"], self.beta2, self._matrices)
         return direction, {"second_momentum_buffer": moment}
-
-    def _needs_count(self) -> bool:
-        return True

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from steepest import ops
 from steepest.rules import averages, checks
-from steepest.rules.base import Rule, Slot, Slots, Update
-from steepest.rules.terms import decayed, descent, is_zero, mean_square
+from steepest.rules.base import Rule, Slot, Slots, Update, direction_of, optional
+from steepest.rules.terms import descent, is_zero, mean_square
 from steepest.trace.graph import Value
 
 
@@ -14,7 +14,8 @@ from steepest.trace.graph import Value
 class Prodigy(Rule):
     """Adam that finds its own rate `d` (Mishchenko and Defazio, 2024), with the results of its authors' package.
 
-    `d` is a lower bound on the distance from the first weights `p0` to a solution. `lr` only scales it.
+    `d` is a lower bound on the distance from the first weights `p0` to a solution. `lr` only scales it. It is
+    found from every `slice_p`-th weight.
     """
 
     lr: Value = 1.0
@@ -28,6 +29,7 @@ class Prodigy(Rule):
     d0: Value = 1e-6
     d_coef: Value = 1.0
     growth_rate: Value = math.inf
+    slice_p: int = optional(1)
 
     def __post_init__(self) -> None:
         checks.non_negative(lr=self.lr, weight_decay=self.weight_decay)
@@ -36,42 +38,53 @@ class Prodigy(Rule):
         )
         checks.require(lambda rate: rate >= 1, "1 or more", growth_rate=self.growth_rate)
         checks.betas(self.betas)
+        checks.count(slice_p=self.slice_p)
         checks.fraction(beta3=0 if self.beta3 is None else self.beta3)
 
     def slots(self) -> dict[str, Slot]:
-        momentum = {} if is_zero(self.betas[0]) else {"exp_avg": averages.momentum(self.betas[0])}
+        momentum = {} if is_zero(self.betas[0]) else {"exp_avg": averages.momentum(self.betas[0], "exp_avg_sq")}
+        s = averages.momentum(self.betas[1] ** 0.5 if self.beta3 is None else self.beta3)
+        if (every := int(self.slice_p)) > 1:  # only the sum of its sizes counts, in which rounding noise cancels
+            s = Slot(holds="signed", every=every)
         return momentum | {
             "exp_avg_sq": averages.magnitude(self.betas[1]),
-            "s": averages.momentum(self.betas[1] ** 0.5 if self.beta3 is None else self.beta3),
-            "p0": Slot(init=lambda param: param, holds="exact"),
+            "s": s,
+            "p0": Slot(init=Slot.WEIGHTS, until="started", every=every),
             "started": Slot(scalar=True),
             **{name: Slot(init=self.d0, shared=True) for name in ("d", "d_max")},
             **{name: Slot(shared=True) for name in ("d_numerator", "k")},
         }
 
-    def _divisors(self) -> dict[str, str]:
-        return {"exp_avg": "exp_avg_sq"}
-
-    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
-        d, k, is_on = state["d"], state["k"] + 1, self.lr > 0
+    def direction(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+        d, is_on, rate = state["d"], self.lr > 0, self.lr * self._unit_rate(state)
         beta3 = ops.sqrt(self.betas[1]) if self.beta3 is None else self.beta3
-        correction = ops.sqrt(1 - self.betas[1] ** k) / (1 - self.betas[0] ** k) if self.use_bias_correction else 1
-        rate = d * self.lr * correction
         grad = descent(param, grad, False, self.weight_decay, self.decouple)
         decay1, decay2, decay3 = (ops.where(is_on, beta, 1) for beta in (*self.betas, beta3))  # at rate 0 they rest
-        p0 = ops.where(state["started"] > 0, state["p0"], param)  # weights may be loaded after steps at rate 0
-        s = decay3 * state["s"] + d / self.d0 * (ops.where(is_on, d, 0) if self.safeguard_warmup else rate) * grad
-        new = {"exp_avg_sq": mean_square(state["exp_avg_sq"], d * grad, decay2), "s": s, "p0": p0}
+        sample = ops.where(ops.sampled(), grad, 0)
+        s = decay3 * state["s"] + d / self.d0 * (ops.where(is_on, d, 0) if self.safeguard_warmup else rate) * sample
+        new = {"exp_avg_sq": mean_square(state["exp_avg_sq"], d * grad, decay2), "s": s, "p0": state["p0"]}
         new["started"] = ops.where(is_on, 1, state["started"])
-        numerator = beta3 * state["d_numerator"] + ops.total(d / self.d0 * rate * grad * (p0 - param))
-        denominator = ops.total(ops.where(is_on, abs(s), 0))
-        new |= self._estimate(state, numerator, denominator)
+        numerator = beta3 * state["d_numerator"] + ops.total(d / self.d0 * rate * sample * (state["p0"] - param))
+        new |= self._estimate(state, numerator, ops.total(ops.where(is_on, abs(s), 0)))
         momentum = new["d"] * grad
         if "exp_avg" in state:
             momentum = new["exp_avg"] = ops.lerp(state["exp_avg"], d * grad, 1 - decay1)
-        rate = ops.where(denominator == 0, 0, rate)
-        direction = momentum / (ops.sqrt(new["exp_avg_sq"]) + new["d"] * self.eps)
-        return decayed(param, rate, self.weight_decay, self.decouple) - rate * direction, new
+        return self._taken(state, new) * momentum / (ops.sqrt(new["exp_avg_sq"]) + new["d"] * self.eps), new
+
+    def decayed(self, param: Value, grad: Value, state: Slots, step: Value) -> Value:
+        if not self.decouple:
+            return param
+        _, new = direction_of(self, param, grad, state, step)
+        return param * (1 - self.lr * self._taken(state, new) * self.weight_decay)
+
+    def _unit_rate(self, state: Slots) -> Value:
+        """The rate for each unit of `lr`."""
+        (beta1, beta2), k = self.betas, state["k"] + 1
+        return state["d"] * ops.sqrt(1 - beta2**k) / (1 - beta1**k) if self.use_bias_correction else state["d"]
+
+    def _taken(self, state: Slots, new: Slots) -> Value:
+        """The same, but 0 while there has been no gradient."""
+        return ops.where(new["k"] > state["k"], self._unit_rate(state), 0)
 
     def _estimate(self, state: Slots, numerator: Value, denominator: Value) -> dict[str, Value]:
         """The shared slots, which stay as they are while there has been no gradient."""

@@ -32,7 +32,7 @@ class ScheduleFreeAdamW(Rule):
 
     def slots(self) -> dict[str, Slot]:
         history = {"lr_max": Slot(scalar=True), "weight_sum": Slot(scalar=True)}
-        z = Slot(init=lambda param: param, holds="exact")
+        z = Slot(init=Slot.WEIGHTS, until="lr_max", evaluated_at=1 - 1 / self.betas[0])
         return history | {"z": z, "exp_avg_sq": averages.magnitude(self.betas[1])}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
@@ -44,9 +44,6 @@ class ScheduleFreeAdamW(Rule):
         share = weight / ops.where(weight_sum > 0, weight_sum, 1)
         variance = mean_square(state["exp_avg_sq"], grad, beta2)
         direction = grad / (ops.sqrt(variance) * ops.rsqrt(1 - beta2**step) + self.eps) + self.weight_decay * param
-        z = ops.where(state["lr_max"] > 0, state["z"], param)  # weights may be loaded after steps at rate 0
-        param = ops.lerp(param, z, share) - lr * (1 - beta1 * (1 - share)) * direction
-        return param, {"lr_max": lr_max, "weight_sum": weight_sum, "z": z - lr * direction, "exp_avg_sq": variance}
-
-    def _can_be_lazy(self) -> bool:
-        return False  # the average of a row at rest moves on, and so do the weights that the model would look up
+        param = ops.lerp(param, state["z"], share) - lr * (1 - beta1 * (1 - share)) * direction
+        z = state["z"] - lr * direction
+        return param, {"lr_max": lr_max, "weight_sum": weight_sum, "z": z, "exp_avg_sq": variance}

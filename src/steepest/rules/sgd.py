@@ -40,6 +40,8 @@ class SGD(Rule):
     weight_decay: Value = 0.0
     nesterov: bool = False
     maximize: bool = False
+    decoupled_weight_decay = False
+    sparse_gradients = "accepted"
 
     def __post_init__(self) -> None:
         checks.non_negative(lr=self.lr, weight_decay=self.weight_decay)
@@ -48,19 +50,9 @@ class SGD(Rule):
     def slots(self) -> dict[str, Slot]:
         return momentum_slots(self.momentum)
 
-    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+    def direction(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay)
-        direction, new = with_momentum(grad, state, step, self.momentum, self.dampening, self.nesterov)
-        return param - self.lr * direction, new
-
-    def _needs_count(self) -> bool:
-        return False  # torch's has none: its buffer, or the lack of one, tells whether this is the first step
-
-    def _takes_sparse(self) -> bool:
-        return True
-
-    def _rests_without_gradient(self) -> bool:
-        return is_zero(self.momentum) and is_zero(self.weight_decay)
+        return with_momentum(grad, state, step, self.momentum, self.dampening, self.nesterov)
 
 
 @dataclass(frozen=True)
@@ -78,7 +70,8 @@ class ASGD(Rule):
         checks.non_negative(lr=self.lr, lambd=self.lambd, alpha=self.alpha, t0=self.t0, weight_decay=self.weight_decay)
 
     def slots(self) -> dict[str, Slot]:
-        return {"eta": Slot(init=self.lr, scalar=True), "mu": Slot(init=1.0, scalar=True), "ax": Slot(holds="exact")}
+        scalars = {"eta": Slot(init=self.lr, scalar=True), "mu": Slot(init=1.0, scalar=True)}
+        return scalars | {"ax": Slot(init=Slot.WEIGHTS, until="step")}
 
     def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = descent(param, grad, self.maximize, self.weight_decay)
@@ -88,6 +81,3 @@ class ASGD(Rule):
             "mu": 1 / ops.maximum(step - self.t0, 1),
             "ax": ops.lerp(state["ax"], param, state["mu"]),
         }
-
-    def _copies_of_weights(self) -> list[tuple[str, str]]:
-        return [("ax", "step")]

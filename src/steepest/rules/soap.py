@@ -1,16 +1,16 @@
 """SOAP."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
 from steepest import internals, ops
 from steepest.rules import averages, checks
-from steepest.rules.adam import Moments
+from steepest.rules.adam import Moments, adam_direction, adam_moments
 from steepest.rules.base import Shape, Slot, Slots, Update, optional
-from steepest.rules.terms import capped, decayed, mean_square
+from steepest.rules.terms import capped, mean_square
 from steepest.tensors.devices import widest_float
 from steepest.trace.graph import Value
 
@@ -57,6 +57,10 @@ def _orthonormalized(matrix: torch.Tensor) -> torch.Tensor:
     return columns.to(matrix)
 
 
+def _squares(state: Slots) -> Slots:
+    return {name: value for name, value in state.items() if name.removesuffix("_basis") in _SIDES}
+
+
 def _check_is_plain_step(grad: torch.Tensor) -> None:
     if torch.is_grad_enabled() or internals.is_transforming():
         raise RuntimeError(
@@ -95,10 +99,8 @@ class SOAP(Moments):
     def slots(self) -> dict[str, Slot]:
         sides = _SIDES[:2] if self.merge_dims else _SIDES
         squares = {side + part: self._square(dim) for part in ("", "_basis") for dim, side in enumerate(sides)}
-        return super().slots() | {"exp_avg": averages.momentum(self.betas[0], is_mixed=True)} | squares
-
-    def _divisors(self) -> dict[str, str]:
-        return {}  # the two moments are in different bases
+        momentum = averages.momentum(self.betas[0], is_mixed=True)  # in another basis than the second moment
+        return super().slots() | {"exp_avg": momentum} | squares
 
     def _sides(self, shape: Shape) -> tuple[Shape, Shape]:
         """The dimensions that count matrices, and the lengths of the sides of each. A vector has none."""
@@ -121,16 +123,16 @@ class SOAP(Moments):
 
         return Slot(shape=shape, when=when)
 
-    def update(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
+    def direction(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = capped(grad, param.dtype)
-        new = self._moments(grad, state)
-        squares = {name: value for name, value in state.items() if name.removesuffix("_basis") in _SIDES}
-        if not squares:
-            return decayed(param, self.lr, self.weight_decay) - self.lr * self._direction(new, step), new
+        new = adam_moments(grad, state, self.betas)
+        if not (squares := _squares(state)):
+            return adam_direction(new, step, self.betas, self.eps), new
         direction, variance, squares = self._preconditioned(grad, new["exp_avg"], state["exp_avg_sq"], squares, step)
-        lr = ops.where(step > 1, self.lr, 0)
-        new = {"exp_avg": ops.where(step > 1, new["exp_avg"], 0), "exp_avg_sq": variance}
-        return decayed(param, lr, self.weight_decay) - lr * direction, new | squares
+        return direction, {"exp_avg": ops.where(step > 1, new["exp_avg"], 0), "exp_avg_sq": variance, **squares}
+
+    def decayed(self, param: Value, grad: Value, state: Slots, step: Value) -> Value:
+        return param * (1 - (ops.where(step > 1, self.lr, 0) if _squares(state) else self.lr) * self.weight_decay)
 
     @ops.whole
     def _preconditioned(
@@ -146,8 +148,8 @@ class SOAP(Moments):
         direction = torch.zeros_like(grad)
         if step > 1:
             variance = mean_square(variance, _rotated(grad, bases), self.betas[1])
-            direction = self._direction({"exp_avg": _rotated(exp_avg, bases), "exp_avg_sq": variance}, step - 1)
-            direction = _rotated(direction, bases, back=True)
+            moments = {"exp_avg": _rotated(exp_avg, bases), "exp_avg_sq": variance}
+            direction = _rotated(adam_direction(moments, step - 1, self.betas, self.eps), bases, back=True)
         new = {}
         beta = ops.where(self.shampoo_beta < 0, self.betas[1], self.shampoo_beta)
         for dim, basis in bases.items():
@@ -164,9 +166,8 @@ class SOAP(Moments):
         new = {name: square.reshape(squares[name].shape) for name, square in new.items()}
         return direction.reshape(shape), variance.reshape(shape), new
 
-    def _check_shapes(self, shapes: Iterable[Shape]) -> None:
-        for shape in shapes:
-            self._sides(shape)
+    def check_shape(self, shape: Shape) -> None:
+        self._sides(shape)
 
-    def _method(self, shape: Shape) -> str:
+    def describe(self, shape: Shape) -> str:
         return "whole tensors" if any(slot.when and slot.when(shape) for slot in self.slots().values()) else "AdamW"

@@ -3,6 +3,7 @@
 import torch
 
 from steepest import ops
+from steepest.rules.base import Shape
 from steepest.trace.graph import Value
 
 
@@ -10,24 +11,6 @@ def descent(param: Value, grad: Value, maximize: bool, weight_decay: Value, deco
     """The gradient to descend along, with the L2 penalty unless the decay is decoupled."""
     grad = -grad if maximize else grad
     return grad if decoupled else grad + weight_decay * param
-
-
-def decayed(param: Value, lr: Value, weight_decay: Value, decoupled: bool = True, along: Value = None) -> Value:
-    """The parameter after decoupled weight decay (Loshchilov and Hutter, 2019).
-
-    `along` is the update that is to be subtracted. With it the decay is cautious (Chen et al., 2025): it spares
-    the weights that the update moves away from 0.
-    """
-    if not decoupled:
-        return param
-    shrunk = param * (1 - lr * weight_decay)
-    return shrunk if along is None else ops.where(ops.sign(param) * along >= 0, shrunk, param)
-
-
-def cautious(direction: Value, grad: Value) -> Value:
-    """The elements of `direction` that have the gradient's sign, scaled up for the others (Liang et al., 2024)."""
-    agrees = ops.sign(grad) * direction > 0
-    return direction * agrees * (1 / ops.maximum(ops.mean(agrees), 1e-3))
 
 
 def capped(grad: Value, dtype: torch.dtype) -> Value:
@@ -40,6 +23,30 @@ def capped(grad: Value, dtype: torch.dtype) -> Value:
 def mean_square(average: Value, value: Value, decay: Value) -> Value:
     """The moving average of `value` squared, one step on."""
     return decay * average + (1 - decay) * value * value
+
+
+def root_mean_square(x: Value) -> Value:
+    return ops.norm(x) * ops.rsqrt(ops.maximum(ops.size(x), 1))
+
+
+def inverse_root(x: Value, dtype: torch.dtype) -> Value:
+    """Finite, or a row without gradient would get 0 / 0."""
+    return ops.rsqrt(ops.maximum(x, torch.finfo(dtype).tiny))
+
+
+def factored_scale(row: Value, column: Value, least_mean: Value, dtype: torch.dtype) -> Value:
+    """The inverse root of the matrix of rank 1 that has these means (Shazeer and Stern, 2018)."""
+    return inverse_root(row / ops.maximum(ops.mean(row, -2), least_mean), dtype) * inverse_root(column, dtype)
+
+
+def is_matrix(shape: Shape) -> bool:
+    """Or a tensor of more dimensions."""
+    return len(shape) > 1
+
+
+def is_vector(shape: Shape) -> bool:
+    """Or a scalar."""
+    return len(shape) < 2
 
 
 def is_zero(value: Value) -> bool:

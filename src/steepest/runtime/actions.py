@@ -152,7 +152,7 @@ class Actions:
         )
 
     def _summarize(self, inputs: Inputs) -> None:
-        """Give every launcher the norm of all gradients, and a what a loss scaler has found."""
+        """Give every launcher the norm of all gradients, and what a loss scaler has found."""
         clipping, ranks, launchers = self._clipping, self._layout.ranks, self._launchers
         if clipping.needs_norm:
             buckets = range(ranks.buckets if ranks else 1)

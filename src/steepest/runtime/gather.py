@@ -38,7 +38,7 @@ def prepare(index: int, record: Record, inputs: Inputs) -> Operands:
         places = {Level.ELEMENT: rows, Level.ROW: rows}
         lengths = dict.fromkeys(places, _padded(values.shape[0]))
     state, copies = {}, inputs.scratch.setdefault(index, [])
-    for name, _, level in program.buffers[1:]:
+    for name, _, level, _ in program.buffers[1:]:
         state[name] = tensor = tensors[name]
         if name in program.used:
             copy = tensor.new_zeros(lengths[level], *tensor.shape[len(places[level]) :])

@@ -204,7 +204,9 @@ class Plan:
             route = routing.route(operands, self._backend, table, program.is_elementwise)
         if mode is not None:
             route, program = sparse.served(mode, route, settings, operands)
-        return Record.of(operands, route, program)
+        record = Record.of(operands, route, program)
+        has_gaps = record.geometry and record.geometry.has_gaps and route.backend != "torch"
+        return record._replace(route=routing.HAS_GAPS) if has_gaps else record
 
 
 def _keep_for_capture(actions: Actions, inputs: Inputs) -> None:

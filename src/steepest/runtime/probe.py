@@ -66,7 +66,7 @@ def _step(settings: Settings, inputs: Inputs, route: Route) -> None:
 def _two_steps(rule: Rule, backend: str, device: torch.device) -> torch.Tensor:
     settings = Settings(Pipeline.of(rule, Clipping(max_grad_norm=1.0)))
     grads = [torch.arange(n * m, dtype=torch.float32, device=device).cos().view(n, m) for n, m in _SHAPES]
-    scratch = [Operands("", grad.flip(0), grad, forms.fresh(grad, settings.pipeline)) for grad in grads]
+    scratch = [Operands("", grad.flip(0), grad, forms.fresh("", grad, settings.pipeline)) for grad in grads]
     for _ in range(2):
         _step(settings, Inputs.of(scratch, [settings]), Route(backend))
     return torch.cat([each.param.flatten() for each in scratch])
@@ -78,7 +78,7 @@ def _sparse_step(backend: str, device: torch.device) -> torch.Tensor:
     param, rows = values.flip(0), torch.arange(40, device=device) ** 2 % 37
     # A row without a gradient keeps its weights, so the torch back end's dense step gives the same.
     dense = torch.zeros_like(param).index_add_(0, rows, values)
-    inputs = Inputs.of([Operands("", param, dense, forms.fresh(param, settings.pipeline))], [settings])
+    inputs = Inputs.of([Operands("", param, dense, forms.fresh("", param, settings.pipeline))], [settings])
     grad = torch.sparse_coo_tensor(rows[None], values, param.shape, device=device, check_invariants=False)
     inputs.sparse[0] = SparseGrad("", grad, sparse_rows.of("", grad))
     _step(settings, inputs, Route(backend, mode=SparseMode.ROWS))

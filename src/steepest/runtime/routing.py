@@ -15,6 +15,7 @@ from steepest.trace.graph import Level
 
 BACKENDS = ("auto", "llvm", "triton", "torch")
 DIFFERENTIABLE = Route("torch", "differentiable=True was asked for")
+HAS_GAPS = Route("torch", "its step goes by the elements' places, and its shard is strided", expected=False)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -43,7 +44,8 @@ def check(name: str, param: torch.Tensor, grad: torch.Tensor, pipeline: Pipeline
             raise TypeError(f"{role}{name} is {tensor.dtype}; it must be a float of 16, 32 or 64 bits, or complex")
     if param.layout is not torch.strided:
         raise RuntimeError(f"{name} has the layout {param.layout}; a parameter must be dense")
-    if grad.layout is not torch.strided and not (grad.is_sparse and (pipeline.lazy or pipeline.rule._takes_sparse())):
+    takes_sparse = pipeline.lazy or pipeline.rule.sparse_gradients != "refused"
+    if grad.layout is not torch.strided and not (grad.is_sparse and takes_sparse):
         advice = "pass lazy=True, to step only the rows that it has" if grad.is_sparse else "use torch.sparse_coo"
         raise RuntimeError(
             f"{type(pipeline.rule).__name__} does not support the sparse gradient ({grad.layout}) of {name}: "
@@ -87,7 +89,7 @@ def _layout_problem(operands: Operands, table: Table | None) -> str | None:
     param = operands.param
     if not layout.is_dense(param):
         return "the parameter is a view with gaps"
-    follows = () if table and table.has_codes(operands.state) else (Level.ELEMENT, Level.ROW, Level.COLUMN)
+    follows = () if table and table.is_row_major(operands.state) else (Level.ELEMENT, Level.ROW, Level.COLUMN)
     levels = [table.entries[key].level if table else Level.ELEMENT for key in operands.state]
     order, state = layout.memory_order(param), zip(operands.state.values(), levels, strict=True)
     fits = all(layout.has_order(t, order) if level in follows else t.is_contiguous() for t, level in state)

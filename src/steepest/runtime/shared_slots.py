@@ -9,13 +9,12 @@ import torch
 from steepest.backends.torch import operations
 from steepest.binding.inputs import Inputs
 from steepest.binding.launcher import Batch, Launcher
-from steepest.compiler import fields
 from steepest.compiler.clipping import GradSummary
 from steepest.compiler.program import Program
 from steepest.compiler.tracing import Settings
 from steepest.distributed.all_reduce import GlobalSum
 from steepest.distributed.ranks import Ranks
-from steepest.rules import Rule
+from steepest.rules import Rule, fields
 from steepest.runtime.statistics import GradStatistics
 from steepest.tensors import pytrees
 from steepest.tensors.devices import as_scalar, can_be_read, widest_float

@@ -91,7 +91,7 @@ class SparseGrads:
             pipeline, name = settings.pipeline, inputs.name(index)
             routing.check(name, param, grad, pipeline)
             mode: SparseMode | None = SparseMode.DENSE
-            if pipeline.lazy or (pipeline.rests_without_gradient and settings.can_step_rows(param)):
+            if pipeline.lazy or settings.rests_without_gradient(param):
                 mode = SparseMode.ROWS if grad.dtype == param.dtype else SparseMode.GATHERED
             memory = list[torch.Tensor]() if self._may_compile else None
             known = _Table(key, name, mode if sparse_rows.has_rows(grad) else None, memory)
@@ -118,7 +118,7 @@ class SparseGrads:
         if not (settings.table.slots or settings.table.averaged):
             return
         pipeline = settings.pipeline
-        copies = pipeline.rule._copies_of_weights() + [(EMA, EMA_STEPS)] * pipeline.table.averaged
+        copies = [*pipeline.copies] + [(EMA, EMA_STEPS)] * pipeline.table.averaged
         firsts = [(key, flag, inputs.params[index]) for key, flag in copies]
         firsts += [(key, STEP, value) for key, value in pipeline.first_values if pipeline.clipping.may_skip]
         state = inputs.state(index) if firsts else {}

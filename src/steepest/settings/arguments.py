@@ -5,25 +5,45 @@ from typing import Any
 
 import torch
 
-from steepest.compiler import fields
-from steepest.rules import Rule
+from steepest.rules import Rule, fields, wrapped
 from steepest.settings import options, parsing
+from steepest.settings.algorithm import Algorithm, wrapper_keys
 from steepest.settings.options import Group
 
 
-def read(title: str, rule: Rule, flags: Group, settings: Group) -> tuple[Rule, Group, Group]:
-    """The rule with the fields that `settings` overrides, the flags, and the options that are to be saved."""
+def read(title: str, rule: Rule, flags: Group, settings: Group) -> tuple[Algorithm, Group, Group]:
+    """The algorithm; the innermost rule's fields, which `settings` may override; and all other defaults."""
+    fields.check_rule(rule)
+    rule, innermost = wrapped.parts_of(rule)
     own, reserved = fields.of(rule), [*options.TABLE, *flags]
-    options.refuse_unknown(title, settings, [*reserved, *own])
-    for name in own.keys() & {*reserved, "params", "param_names"} - options.OPTIONAL.keys():
-        raise TypeError(f"{type(rule).__name__} has a field {name!r}, which every group uses already: rename it")
-    flags, settings = (each | parsing.texts_in(each, type(rule), own) for each in (flags, settings))
+    options.refuse_unknown(title, settings, [*reserved, *own, *wrapper_keys({**settings, "own wrappers": innermost})])
+    settings = flags | settings
+    settings |= parsing.texts_in(settings, type(rule), own)
+    if innermost:
+        outer = settings.get("wrappers") or ()
+        settings["wrappers"] = [*innermost, *(outer if isinstance(outer, list | tuple) else [outer])]
+    algorithm = Algorithm(type(rule))
+    algorithm.settle(settings, {})
+    settings |= parsing.texts_in(settings, flat := algorithm.of(settings), own)
+    for name in {*fields.names(flat)} & {*reserved, "params", "param_names"} - options.OPTIONAL.keys():
+        raise TypeError(f"{flat.__name__} has a field {name!r}, which every group uses already: rename it")
     if overrides := {name: settings.pop(name) for name in own if name in settings}:
         rule = dataclasses.replace(rule, **overrides)
+    _refuse_inner_rules(rule)
     unsaid = [name for name, off in options.OPTIONAL.items() if _is(settings.get(name, ...), off)]
-    said = {"ema_warmup", *["lazy"] * rule._is_lazy()}  # which the groups may refuse
-    unsaid = [name for name in unsaid if name not in said]
-    return rule, flags, {name: value for name, value in settings.items() if name not in unsaid}
+    said = {"ema_warmup", *["lazy"] * (rule.sparse_gradients == "lazy")}  # which the groups may refuse
+    optional, values = fields.optional(type(rule)), {name: fields.plain(x) for name, x in fields.of(rule).items()}
+    values = {name: value for name, value in values.items() if name not in optional or value != optional[name]}
+    return algorithm, values, {name: x for name, x in settings.items() if name not in unsaid or name in said}
+
+
+def _refuse_inner_rules(rule: Rule) -> None:
+    for name, value in fields.of(rule).items():
+        if any(isinstance(each, Rule) for each in (value if isinstance(value, list | tuple) else [value])):
+            raise TypeError(
+                f"{type(rule).__name__} holds a rule in its field {name!r}, where groups, schedulers and checkpoints "
+                "cannot reach that rule's lr or other fields. Make it a steepest.Wrapper, and pass it in wrappers=[...]"
+            )
 
 
 def _is(value: object, default: object) -> bool:

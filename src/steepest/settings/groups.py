@@ -7,33 +7,38 @@ from typing import Any
 
 import torch
 
-from steepest.compiler import fields, holds
+from steepest.compiler import holds
 from steepest.compiler.clipping import Clipping
 from steepest.compiler.pipeline import ROUNDINGS, Pipeline
 from steepest.compiler.tracing import Settings
-from steepest.formats.codecs import QUANTIZED, WIDTHS
-from steepest.rules import Rule, checks
+from steepest.compiler.wrapping import check_fit
+from steepest.formats.codecs import QUANTIZED
+from steepest.rules import Rule, checks, fields
+from steepest.rules.base import WIDTHS
+from steepest.settings.algorithm import Algorithm, wrapper_keys
 from steepest.settings.options import OF_A_GROUP, OF_ALL_GROUPS, SWITCHES, TABLE, Group, values_of
 
 _OF_TRAINERS = ("layer_decay", "stacks", "transposes", "param_name")  # keys with a meaning, though they look like typos
 _STATE_DTYPES = (None, *reversed(WIDTHS))
 
 
-def check_groups(rule: type[Rule], groups: Sequence[Mapping[str, Any]], loss_scaled: bool = False) -> Clipping:
+def check_groups(algorithm: Algorithm, groups: Sequence[Mapping[str, Any]], loss_scaled: bool = False) -> Clipping:
     """Raise unless the groups' hyperparameters and options are in range, and fit together."""
     for group in groups:
-        made = checked_rule(rule, group)
-        made._check_shapes(tuple(param.shape) for param in group["params"] if not torch.nn.parameter.is_lazy(param))
-        if made._is_lazy() and not group.get("lazy", True):
-            raise ValueError(f"{rule.__name__} is always lazy, so it cannot take lazy=False")
+        made = checked_rule(rule := algorithm.of(group), group)
         for name in (*fields.flags(rule), *SWITCHES.difference(fields.names(rule))):
             if isinstance(group.get(name), str):
                 raise ValueError(f"{name} must be True or False, got {group[name]!r}")
+        check_fit(made)
+        for shape in dict.fromkeys([x.shape for x in group["params"] if not torch.nn.parameter.is_lazy(x)]):
+            made.check_shape(tuple(shape))
+        if made.sparse_gradients == "lazy" and not group.get("lazy", True):
+            raise ValueError(f"{rule.__name__} is always lazy, so it cannot take lazy=False")
         if group["ema_decay"] is not None:
             is_decay = lambda decay: decay is not False and 0 <= decay < 1  # noqa: E731
             checks.require(is_decay, "at least 0 and below 1, or None", ema_decay=group["ema_decay"])
         _check_storage(group)
-    return clipping_of(rule, groups, loss_scaled)
+    return clipping_of(algorithm.rule, groups, loss_scaled)
 
 
 def checked_rule(rule: type[Rule], group: Mapping[str, Any]) -> Rule:
@@ -84,9 +89,12 @@ def clipping_of(rule: type[Rule], groups: Sequence[Mapping[str, Any]], loss_scal
     return first
 
 
-def check_effects(rule: type[Rule], groups: Sequence[Mapping[str, Any]]) -> None:
+def check_effects(algorithm: Algorithm, groups: Sequence[Mapping[str, Any]], defaults: Mapping[str, Any]) -> None:
     """Raise for an option that is on in some of a new optimizer's groups, and can take effect in none."""
-    clipping = clipping_of(rule, groups)
+    clipping = clipping_of(rule := algorithm.rule, groups)
+    unused = defaults.keys() & wrapper_keys({})
+    for key in unused.difference(*[fields.names(algorithm.of(each)) for each in (defaults, *groups) if unused]):
+        raise ValueError(f"{key} is of a wrapper that no group has: pass that in wrappers=[...] too")
     if clipping.clip_by == "tensor" and not clipping.needs_norm:
         raise ValueError(
             "clip_by='tensor' has nothing to judge by: pass max_grad_norm, skip_nonfinite or skip_above too"
@@ -97,16 +105,17 @@ def check_effects(rule: type[Rule], groups: Sequence[Mapping[str, Any]]) -> None
     tables = [
         (settings, param)
         for group in groups
-        if values_of(rule, group, ["lazy"])["lazy"] and (settings := Settings(pipeline_of(rule, group)))
+        if values_of(rule, group, ["lazy"])["lazy"] and (settings := Settings(pipeline_of(algorithm, group)))
         for param in group["params"]
         if not torch.nn.parameter.is_lazy(param)
     ]
     if tables and not any(settings.can_step_rows(param) for settings, param in tables):
-        raise ValueError(f"{rule.__name__} cannot be lazy with these settings: its step needs the whole tensor")
+        title = type(tables[0][0].pipeline.rule).__name__
+        raise ValueError(f"{title} cannot be lazy with these settings: its step needs the whole tensor")
 
 
-def pipeline_of(rule: type[Rule], group: Mapping[str, Any], clipping: Clipping | None = None) -> Pipeline:
-    given = values_of(rule, group, OF_A_GROUP)
+def pipeline_of(algorithm: Algorithm, group: Mapping[str, Any], clipping: Clipping | None = None) -> Pipeline:
+    given = values_of(rule := algorithm.of(group), group, OF_A_GROUP)
     made, differentiable = fields.unchecked(rule, group), group["differentiable"]
     pipeline = Pipeline.of(made, clipping or Clipping(), differentiable=differentiable, skippable=True, **given)
     return holds.completed(pipeline)

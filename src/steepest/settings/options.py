@@ -1,19 +1,20 @@
 """The one table of the keywords that every optimizer takes."""
 
 import difflib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import torch
 
-from steepest.rules import Rule
+from steepest.rules import Rule, Wrapper, fields
 
 Group = dict[str, Any]
+Wrappers = Sequence[Wrapper | str] | str
 
 
 class Option(NamedTuple):
     default: Any
-    scope: Literal["group", "all groups", "machine"]  # the last is no key of a group, and in no checkpoint
+    scope: Literal["rule", "group", "all groups", "machine"]  # the last is no key of a group, and in no checkpoint
     is_optional: bool = False  # then it is a key only where it was given, and a rule's field of its name goes first
 
 
@@ -29,12 +30,16 @@ class Options(TypedDict, total=False):
     state_dtype: Annotated[torch.dtype | str | None, Option(None, "group")]
     rounding: Annotated[Literal["stochastic", "nearest", "compensated"], Option("stochastic", "group")]
     lazy: Annotated[bool, Option(False, "group", is_optional=True)]
+    wrappers: Annotated[Wrappers, Option((), "rule", is_optional=True)]
+    caution: Annotated[bool, Option(False, "rule", is_optional=True)]
+    cautious_weight_decay: Annotated[bool, Option(False, "rule", is_optional=True)]
     backend: Annotated[Literal["auto", "llvm", "triton", "torch"], Option("auto", "machine")]
     norm_group: Annotated[Any, Option(None, "machine")]
     replica_group: Annotated[Any, Option(None, "machine")]
 
 
 TABLE: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in Options.__annotations__.items()}
+TABLE["maximize"] = Option(False, "group", is_optional=True)  # which torch's signatures have in places of their own
 TORCH_FLAGS = ("foreach", "capturable", "differentiable", "fused")
 OF_A_GROUP = [name for name, option in TABLE.items() if option.scope == "group"]
 OF_ALL_GROUPS = [name for name, option in TABLE.items() if option.scope == "all groups"]
@@ -50,9 +55,9 @@ def values_of(rule: type[Rule], group: Mapping[str, Any], names: Iterable[str]) 
     return {name: group[name] if name in group and name not in own else TABLE[name].default for name in names}
 
 
-def switched_on(settings: Mapping[str, Any]) -> set[str]:
+def switched_on(rule: type[Rule], settings: Mapping[str, Any]) -> set[str]:
     """The options that `settings` has, with a value other than the one that turns them off."""
-    on = [name for name in settings.keys() & _OFF.keys() if settings[name] is not None]
+    on = [name for name in settings.keys() & _OFF.keys() - {*fields.names(rule)} if settings[name] is not None]
     # An ema_decay of 0 is still an average.
     return {name for name in on if name == "ema_decay" or not _is_off(settings[name], _OFF[name])}
 

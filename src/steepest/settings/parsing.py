@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from steepest.rules import Rule
+from steepest.settings.algorithm import wrapper_keys
 from steepest.settings.options import TABLE, TORCH_FLAGS, refuse_unknown
 
 Class = TypeVar("Class", bound=type)
@@ -73,7 +74,7 @@ def configurable(cls: Class) -> Class:
 
     @functools.wraps(init)
     def __init__(self: object, *args: Any, **kwargs: Any) -> None:
-        refuse_unknown(type(self).__name__, kwargs, known)  # the base class would take any field of the rule
+        refuse_unknown(type(self).__name__, kwargs, known + wrapper_keys(kwargs))  # the base class takes any field
         init(self, *args, **kwargs)
 
     cls.__init__ = __init__  # type: ignore[misc]

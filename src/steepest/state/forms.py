@@ -13,7 +13,7 @@ import torch
 from steepest.backends.llvm import team
 from steepest.compiler.pipeline import Pipeline
 from steepest.formats import average, quantizing
-from steepest.formats.codecs import QUANTIZED, WIDTHS
+from steepest.formats.codecs import QUANTIZED
 from steepest.formats.entries import (
     EMA,
     EMA_SHARE,
@@ -28,6 +28,7 @@ from steepest.formats.entries import (
     Table,
 )
 from steepest.rules import Slot
+from steepest.rules.base import WIDTHS
 from steepest.tensors import layout
 from steepest.tensors.devices import widest_float
 from steepest.tensors.layout import as_real
@@ -64,8 +65,8 @@ def dtype_of(slot: SlotSpec, param: torch.Tensor, wanted: torch.dtype | None, wh
 
 def _as_laid_out(param: torch.Tensor, pipeline: Pipeline, whole: torch.Size) -> torch.Tensor:
     """`param` in the layout of its state. Blocks are row-major, and so is all state beside codes."""
-    if (wanted := pipeline.state_dtype) not in QUANTIZED or param.is_contiguous():
-        return param
+    if (wanted := pipeline.state_dtype) not in QUANTIZED or pipeline.table.every > 1 or param.is_contiguous():
+        return param.contiguous() if pipeline.table.every > 1 else param
     is_quantized = any(dtype_of(slot, param, wanted, whole) in QUANTIZED for slot in pipeline.table.slots)
     return param.contiguous() if is_quantized else param
 
@@ -124,7 +125,7 @@ def check_entry(
         return
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"the {role} of {name} must be a tensor, got {type(value).__name__}")
-    if entry.level in _SHAPED or entry.span == 2:
+    if entry.level in _SHAPED or (entry.span and entry.level is Level.ELEMENT):
         shape = entry.shape(param.shape) if entry.span else shape
         if value.shape != shape or (not loading and value.device != param.device):
             found = f"{tuple(value.shape)} on {value.device}"
@@ -143,7 +144,7 @@ class FirstState:
         self._pipeline, self._device = pipeline, like.device
         self._count = _scalar(UNSTARTED if pipeline.clipping.may_skip else 0, like, copy=False)
         self._is_compensated = _is_compensated(like, pipeline)
-        table, declared = pipeline.table, pipeline.rule.slots()
+        table, declared = pipeline.table, pipeline.slots()
         dtypes = {slot: dtype_of(slot, like, pipeline.state_dtype, whole) for slot in table.slots}
         dtypes = {slot: dtype for slot, dtype in dtypes.items() if not slot.shared}
         self._makers = {x: _maker(table.form(x, dtype), declared[x.name], dtype) for x, dtype in dtypes.items()}
@@ -181,7 +182,10 @@ class FirstState:
 
 
 def _maker(form: Form, slot: Slot, dtype: torch.dtype) -> Callable[[torch.Tensor, torch.Size], Tensors]:
-    key, level, _, codec, _ = form[0]
+    key, level, _, codec, _, every = form[0]
+    if every > 1:  # a copy of the weights follows them from its first step on
+        first: Value = 0 if slot.copies_weights else slot.init
+        return lambda param, _: {key: (param.new_zeros(form[0].shape(param.shape), dtype=dtype) + first).to(dtype)}
     if level is Level.ELEMENT and not (callable(slot.init) or isinstance(slot.init, torch.Tensor)) and slot.init == 0:
         return lambda param, _: quantizing.zeros(form, param) if codec else {key: torch.zeros_like(param, dtype=dtype)}
 
@@ -203,9 +207,9 @@ def _maker(form: Form, slot: Slot, dtype: torch.dtype) -> Callable[[torch.Tensor
     return make
 
 
-def fresh(param: torch.Tensor, pipeline: Pipeline) -> Tensors:
+def fresh(name: str, param: torch.Tensor, pipeline: Pipeline) -> Tensors:
     """All but the shared slots. This takes any pipeline."""
-    return FirstState(param, pipeline.at(param.shape), param.shape).completed(param, {}, param.shape)
+    return FirstState(param, pipeline.at(param.shape, name), param.shape).completed(param, {}, param.shape)
 
 
 def first_average(param: torch.Tensor, pipeline: Pipeline) -> Tensors:
@@ -214,7 +218,7 @@ def first_average(param: torch.Tensor, pipeline: Pipeline) -> Tensors:
 
 
 def first_shared(name: str, pipeline: Pipeline, device: torch.device) -> torch.Tensor:
-    init: Value = pipeline.rule.slots()[name].init
+    init: Value = pipeline.slots()[name].init
     first = init.reshape(()).to(device) if isinstance(init, torch.Tensor) else init
     return torch.zeros((), dtype=widest_float(device), device=device) + first
 
@@ -266,11 +270,12 @@ def _in_form(
     """A slot that `state` has, in its dtype."""
     dtype = dtypes[slot]
     form, found = table.form(slot, dtype), table.found(slot, state)
-    (key, level, _, codec, divisor), parts = form[0], [state[entry.key] for entry in found]
+    (key, level, _, codec, divisor, every), parts = form[0], [state[entry.key] for entry in found]
     if level is Level.TENSOR:
         return {key: _scalar(parts[0], param, copy)}
-    if level in _SHAPED:
-        value, order = parts[0], range(parts[0].ndim) if level is Level.OPAQUE else layout.memory_order(param)
+    if level in _SHAPED or every > 1:
+        value, is_own = parts[0], level is Level.OPAQUE or every > 1
+        order = range(value.ndim) if is_own else layout.memory_order(param)
         is_kept = not copy and ((value.dtype == dtype and layout.has_order(value, order)) or _is_shared(value))
         return {key: value if is_kept else layout.in_order(value, order, dtype, param.device)}
     if codec and form == found:

@@ -28,11 +28,11 @@ class StateMaker:
         self._firsts: dict[Hashable, forms.FirstState] = {}
         self._pipelines: dict[Hashable, Pipeline] = {}
 
-    def _at(self, pipeline: Pipeline, whole: torch.Size) -> Pipeline:
+    def _at(self, pipeline: Pipeline, whole: torch.Size, name: str = "a parameter") -> Pipeline:
         if not pipeline.table.by_shape:
             return pipeline
         key = id(pipeline), whole
-        return self._pipelines.get(key) or self._pipelines.setdefault(key, pipeline.at(whole))
+        return self._pipelines.get(key) or self._pipelines.setdefault(key, pipeline.at(whole, name))
 
     def _first(self, param: torch.Tensor, pipeline: Pipeline, whole: torch.Size) -> forms.FirstState:
         key = id(pipeline.rule), pipeline.table, forms.FirstState.key(param, whole)
@@ -43,7 +43,7 @@ class StateMaker:
         return self._first(params[0], self._at(pipeline, params[0].shape), params[0].shape).fresh(params)
 
     def complete(self, name: str, param: torch.Tensor, old: Mapping[str, Any] | None, pipeline: Pipeline) -> Completed:
-        general, pipeline = pipeline.table, self._at(pipeline, param.shape)
+        general, pipeline = pipeline.table, self._at(pipeline, param.shape, name)
         table, part, whole = pipeline.table, sharding.local(param), param.shape
         forms.check_keys(name, old or (), general, table, whole)
         average.check_rows(name, old or {}, part)

@@ -41,6 +41,13 @@ def shift_right(x: Value, count: int) -> Value:
     return apply("shr", x, count) if isinstance(x, Node) else (x >> count) & ((1 << (32 - count)) - 1)
 
 
+def mixed(x: Value) -> Value:
+    """The finaliser of Appleby's MurmurHash3: each input bit flips each output bit half the time."""
+    x = (x ^ shift_right(x, 16)) * word(0x85EBCA6B)
+    x = (x ^ shift_right(x, 13)) * word(0xC2B2AE35)
+    return x ^ shift_right(x, 16)
+
+
 def choose(condition: Node, a: Value, b: Value) -> Node:
     """`ops.where` for integers."""
     return apply("where", condition, a, b)

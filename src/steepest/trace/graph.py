@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import torch
 
+from steepest.tensors import pytrees
+
 Value: TypeAlias = Any
 """A tensor, a traced `Node` or a number. One formula serves all three."""
 
@@ -87,6 +89,8 @@ class Node:
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", reflected=True)
     __and__ = __rand__ = _operator("and")
     __or__ = __ror__ = _operator("or")
     __xor__ = __rxor__ = _operator("xor")
@@ -182,6 +186,8 @@ _NUMPY_OPERATORS = {
     "multiply": "mul",
     "divide": "div",
     "power": "pow",
+    "remainder": "mod",
+    "floor_divide": "floordiv",
     "less": "lt",
     "less_equal": "le",
     "greater": "gt",
@@ -193,13 +199,17 @@ _NUMPY_OPERATORS = {
     "bitwise_xor": "xor",
 }
 _OPS = ("abs", "amax", "atan2", "clamp", "exp", "lerp", "log", "maximum", "mean", "minimum", "norm", "pow", "rsqrt")
-_OPS_BY_NAME = {name: name for name in (*_OPS, "sign", "size", "sqrt", "sum", "tanh", "where")} | {
+_OPS_BY_NAME = {
+    name: name for name in (*_OPS, "cos", "floor", "sign", "sin", "size", "sqrt", "sum", "tanh", "where")
+} | {
     "absolute": "abs",
     "arctan2": "atan2",
     "clip": "clamp",
     "clamp_min": "clamp",
     "clamp_max": "clamp",
     "max": "amax",
+    "randn_like": "normal",
+    "rand_like": "uniform",
     "numel": "size",
     "shape": "size",
     "linalg_norm": "norm",
@@ -229,6 +239,9 @@ class Trace:
         self.reductions: list[Node] = []
         self.totals: list[Node] = []
         self.calls: list[Node] = []
+        self.results: dict[Hashable, tuple[Any, Any]] = {}  # for `once`, each after the arguments that its key names
+        self.step: Value = None  # the count that the rule is given
+        self.every = 1  # that of its slots which have one
 
     def ask(self, question: Callable[[tuple[int, ...]], _T]) -> _T:
         """The only way to the parameter's shape."""
@@ -275,6 +288,17 @@ def node(op: str, args: tuple[Node, ...], kind: Kind, level: Level, detail: Hash
     return trace.nodes[key]
 
 
+def once(function: Callable[..., _T], *args: Any) -> _T:
+    """Within a trace, a function that is given the same values again is not called again."""
+    if (trace := _active.get()) is None:
+        return function(*args)
+    leaves = pytrees.leaves(args)
+    if (key := (function, *map(type, args), *map(id, leaves))) not in trace.results:
+        trace.results[key] = leaves, function(*args)
+    found: _T = trace.results[key][1]
+    return found
+
+
 _PYTHON_TYPES: dict[Kind, Callable[[Any], object]] = {Kind.FLOAT: float, Kind.BOOL: bool, Kind.BITS: int}
 
 
@@ -299,6 +323,8 @@ def lift(value: Value, kind: Kind) -> Node:
 
 def apply(op: str, *values: Value) -> Node:
     """Record `op` on `values`, of which some may be plain numbers."""
+    if op in ("mod", "floordiv"):
+        return _divided(*(lift(value, Kind.FLOAT) for value in values))[op == "mod"]
     integers = any(isinstance(value, Node) and value.kind is Kind.BITS for value in values)
     kinds = [Kind.BITS if integers else Kind.BOOL if op in _LOGIC else Kind.FLOAT] * len(values)
     if op == "where":
@@ -311,12 +337,35 @@ def apply(op: str, *values: Value) -> Node:
     return node(op, args, kind, level)
 
 
+def _divided(a: Node, b: Node) -> tuple[Node, Node]:
+    """As Python's `divmod`, from C's exact remainder, which has the sign of `a`."""
+    rest = apply("fmod", a, b)
+    is_over = (rest != 0) & ((rest < 0) ^ (b < 0))
+    quotient = (a - rest) / b - is_over
+    whole = apply("floor", quotient)
+    return apply("where", b == 0, a / b, whole + (quotient - whole > 0.5)), apply("where", is_over, rest + b, rest)
+
+
+def scaled(x: Value, factor: Value) -> Value:
+    """`factor * x`. Where `x` begins with a factor for the whole tensor, the elements take both in one product."""
+    if not (isinstance(x, Node) and _has_factor(x)):
+        return factor * x
+    first, second = x.args
+    return apply(x.op, factor * first if first.level is Level.TENSOR else scaled(first, factor), second)
+
+
+def _has_factor(x: Node) -> bool:
+    is_product = x.op in ("mul", "div") and x.level is not Level.TENSOR
+    return is_product and (x.args[0].level is Level.TENSOR or _has_factor(x.args[0]))
+
+
 class Buffer(NamedTuple):
     """A tensor that a pass reads or writes for each parameter: itself, its gradient, its state or scratch memory."""
 
     name: str
     dtype: torch.dtype
     level: Level  # TENSOR: it holds one number
+    every: int = 1  # above 1: it has one value for each run of so many elements, that of the one that is `sampled`
 
 
 def load(buffer: Buffer, level: Level | None = None) -> Node:
@@ -326,7 +375,18 @@ def load(buffer: Buffer, level: Level | None = None) -> Node:
 
 def index() -> Node:
     """The low 32 bits of an element's offset in its tensor."""
-    return Node("index", (), Kind.BITS, Level.ELEMENT)
+    return node("index", (), Kind.BITS, Level.ELEMENT)
+
+
+def position() -> Node:
+    """An element's place in the whole parameter, in row-major order."""
+    return node("position", (), Kind.BITS, Level.ELEMENT)
+
+
+def sampled(every: int) -> Node:
+    """Whether an element's place is a multiple of `every`, as if this rank's part lay in one run in the parameter."""
+    place = index() + node("place", (), Kind.BITS, Level.TENSOR, 0)
+    return apply("to_float", place - apply("udiv", place, every) * every) == 0
 
 
 def size_along(axes: int, shape: Sequence[int]) -> int:
@@ -340,8 +400,8 @@ def sample(part: int, parts: int) -> Node:
 
 
 def seed() -> Node:
-    """A number of the parameter's own, for its rounding noise."""
-    return Node("seed", (), Kind.BITS, Level.TENSOR)
+    """A number of the parameter's own, for its noise."""
+    return node("seed", (), Kind.BITS, Level.TENSOR)
 
 
 def hyperparameter(index: int) -> Node:

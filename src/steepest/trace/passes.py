@@ -83,6 +83,11 @@ class Pass:
         return [buffer for buffer in self.streams if buffer.level in (Level.ROW, Level.COLUMN)]
 
     @functools.cached_property
+    def sampled(self) -> list[Buffer]:
+        """The streams that have a value only for some elements. What is loaded at the others means nothing."""
+        return [buffer for buffer in self.streams if buffer.every > 1]
+
+    @functools.cached_property
     def strided(self) -> list[Buffer]:
         """The streams that lie in another order than the one in which it takes the elements."""
         return [buffer for buffer in self.buffers[:2] if self.dims and buffer in self.streams]
@@ -117,9 +122,18 @@ class Pass:
         return [node.detail for node in self.prologue if node.op == "size"]
 
     @functools.cached_property
+    def has_positions(self) -> bool:
+        return any(node.op == "position" for node in self.body)
+
+    @functools.cached_property
+    def places(self) -> list[int]:
+        """Which it reads of the numbers that lead from an element's offset to its position."""
+        return sorted({*(node.detail for node in self.prologue if node.op == "place"), *[0] * len(self.sampled)})
+
+    @functools.cached_property
     def needs_shape(self) -> bool:
         """Whether it must know more of a tensor than how many elements it has."""
-        return bool(self.spread or self.reductions or self.copies or self.sizes)
+        return bool(self.spread or self.reductions or self.copies or self.sizes or self.places or self.has_positions)
 
     @functools.cached_property
     def scalar_stores(self) -> dict[Buffer, Node]:
@@ -150,6 +164,17 @@ def kept_with_pass(function: Callable[..., T]) -> Callable[..., T]:
         return found
 
     return cached
+
+
+def substituted(roots: Mapping[T, Node], by: Mapping[Node, Node]) -> dict[T, Node]:
+    """`roots`, with other nodes in place of some of the elements'."""
+    new = dict(by)
+    for node in ordered(roots.values(), enter=lambda node: node not in by):
+        if node not in new:
+            is_same = node.level is Level.TENSOR or not node.args
+            args = () if is_same else tuple([new[arg] for arg in node.args])
+            new[node] = node if is_same else Node(node.op, args, node.kind, node.level)
+    return {key: new[node] for key, node in roots.items()}
 
 
 def up_to_coefficients(roots: list[Node]) -> list[Node]:

@@ -25,6 +25,7 @@ _BINARY = {
     "sub": "fsub contract",
     "mul": "fmul contract",
     "div": "fdiv",
+    "udiv": "udiv",
     "and": "and",
     "or": "or",
     "xor": "xor",
@@ -42,7 +43,7 @@ _CONVERSIONS: dict[str, Callable[[Function, Val, str], Val]] = {
     "to_int": lambda f, value, _: f.cast("trunc", f.cast("fptosi", value, "i64"), "i32"),
     "to_float": lambda f, value, scalar: f.cast("sitofp", value, scalar),
 }
-_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt"}
+_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor"}
 
 
 def type_of(node: Node, floats: Type) -> Type:
@@ -65,10 +66,22 @@ def operate(f: Function, node: Node, args: list[Val], floats: Type) -> Val:
         return f.emit(floats, f"fneg {args[0]}")
     if node.op in _INTRINSICS:
         return f.external(floats, f"llvm.{_INTRINSICS[node.op]}.{floats.suffix}", *args)
-    if floats.scalar == "double":
+    if floats.scalar == "double" or node.op == "fmod":
         return _from_c_library(f, node.op, args)
+    if node.op not in ("cos", "sin"):
+        return _by_formula(f, node.op, args, floats)
+    result = f.variable(_by_formula(f, node.op, args, floats))
+    size = f.external(floats, f"llvm.fabs.{floats.suffix}", args[0])
+    is_large = f.viewed(f.binary("fcmp ogt", size, elementary.LARGEST_ANGLE), Type(f"i{floats.lanes}"))
+    with f.when(f.binary("icmp ne", is_large, 0)):  # only those lanes, so that none depends on its neighbours
+        exact = _from_c_library(f, node.op, args)
+        f.store(f.select(f.binary("fcmp ogt", size, elementary.LARGEST_ANGLE), exact, f.load(floats, result)), result)
+    return f.load(floats, result)
+
+
+def _by_formula(f: Function, name: str, args: list[Val], floats: Type) -> Val:
     values = {Node("given", (), Kind.FLOAT, Level.ELEMENT): arg for arg in args}
-    result = elementary.FUNCTIONS[node.op](*values)
+    result = elementary.FUNCTIONS[name](*values)
     for part in ordered([result]):
         if part not in values:
             values[part] = operate(f, part, [values[arg] for arg in part.args], floats)
@@ -76,7 +89,8 @@ def operate(f: Function, node: Node, args: list[Val], floats: Type) -> Val:
 
 
 def _from_c_library(f: Function, name: str, args: list[Val]) -> Val:
-    type_ = args[0].type
+    if (type_ := args[0].type).scalar != "double":
+        return resize(f, _from_c_library(f, name, [resize(f, arg, "double") for arg in args]), type_.scalar)
     if type_ == F64:
         return f.external(F64, name, *args)
     result = Val(type_, "poison")

@@ -12,6 +12,9 @@ _LN2_HIGH = 355 / 512  # short enough that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _SIGN = bits.word(0x80000000)
 _ROOT_HALF = 0x3F3504F3
+_HALF_PI = (201 / 2**7, 2029 / 2**22, 1297 / 2**34)  # in parts so short that their multiples are exact
+LARGEST_ANGLE = 8192.0
+"""Beyond it they are not."""
 
 
 def _series(x: Value, coefficients: Sequence[float]) -> Value:
@@ -60,6 +63,17 @@ def atan2(y: Value, x: Value) -> Value:
     return _with_sign(ops.where(bits.to_float(bits.of_float(x)) < 0, math.pi - angle, angle), y)
 
 
+def _wave(x: Value, quarters: int) -> Value:
+    """The sine of an angle that is so many quarter turns on."""
+    shifted = x * (2 / math.pi) + _ROUNDER
+    for part in (*_HALF_PI, math.pi / 2 - sum(_HALF_PI)):
+        x = x - (shifted - _ROUNDER) * part
+    sine, cosine = (_series(x * x, [(-1) ** k / math.factorial(2 * k + odd) for k in range(6)]) for odd in (1, 0))
+    quadrant = bits.of_float(shifted) + quarters
+    size = ops.where(bits.to_float(quadrant & 1) > 0, cosine, x * sine)
+    return bits.as_float(bits.of_float(size) ^ ((quadrant & 2) << 30))
+
+
 def _is_whole(x: Value) -> Value:
     return (abs(x) >= 2.0**23) | (abs(x) + 2.0**23 - 2.0**23 == abs(x))
 
@@ -72,3 +86,4 @@ def power(base: Value, exponent: Value) -> Value:
 
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {"exp": exp, "log": log, "tanh": tanh, "atan2": atan2, "pow": power}
+FUNCTIONS |= {"sin": lambda x: _wave(x, 0), "cos": lambda x: _wave(x, 1)}

@@ -25,7 +25,7 @@ def step(pass_: Pass, target: Target) -> str:
     operands = {Buffer(each.result.name, pass_.dtype, Level.ELEMENT): each.operand for each in along_axes}
     if operands:  # to the vector loop, the operand of a reduction along an axis is one more thing to store
         pass_ = dataclasses.replace(pass_, stores={**pass_.stores, **operands})
-    streams, staged = [*pass_.streams, *operands], [*pass_.spread, *pass_.strided, *operands]
+    streams, staged = [*pass_.streams, *operands], [*pass_.spread, *pass_.strided, *pass_.sampled, *operands]
 
     with (
         module.function("prologue", PTR, I64, I64) as f,
@@ -87,8 +87,9 @@ def prologue(record: Record, sampled: int = 0) -> None:
             values[node] = f.load(F64, job.field(f, PTR, JobField.SHARED), node.detail)
         elif node.op == "norm":
             values[node] = f.load(F64, job.field(f, PTR, JobField.NORMS), record.number)
-        elif node.op == "seed":
-            values[node] = f.cast("trunc", record.field(table.SEED), "i32")
+        elif node.op in ("seed", "place"):
+            field = table.SEED if node.op == "seed" else table.fields_of(pass_).places[node.detail]
+            values[node] = f.cast("trunc", record.field(field), "i32")
         elif node.op == "size":
             values[node] = f.cast("sitofp", record.field(table.fields_of(pass_).sizes[node.detail]), "double")
         elif node.op == "load":
@@ -148,7 +149,7 @@ def _copy(chunk: Chunk, target: Buffer, source: Buffer) -> None:
 
 def _elements(chunk: Chunk, unit: int, streams: list[Buffer], operands: list[Buffer]) -> None:
     record, f, pass_ = chunk.record, chunk.record.f, chunk.record.pass_
-    piece, staged = PIECE, (*pass_.spread, *pass_.strided, *operands)
+    piece, staged = PIECE, (*pass_.spread, *pass_.strided, *pass_.sampled, *operands)
     if pass_.strided:
         piece = max(1, _STRIDED_BYTES // sum(buffer.dtype.itemsize for buffer in staged) // PIECE) * PIECE
     stagings = {buffer: f.local(Type(STORAGE[buffer.dtype], piece)) for buffer in staged}
@@ -172,7 +173,11 @@ def _elements(chunk: Chunk, unit: int, streams: list[Buffer], operands: list[Buf
                 axes.spread(record, buffer, stagings[buffer], first, count)
             for buffer in pass_.strided:
                 strides.Copy(record, buffer, stagings[buffer]).emit(first, count)
+            for buffer in pass_.sampled:
+                strides.copy_samples(record, buffer, stagings[buffer], first, count)
             run_body(record, unit, first, count, pointers(first), totals)
+            for buffer in filter(pass_.stores.__contains__, pass_.sampled):
+                strides.copy_samples(record, buffer, stagings[buffer], first, count, back=True)
             for buffer in filter(pass_.stores.__contains__, pass_.strided):
                 strides.Copy(record, buffer, stagings[buffer], back=True).emit(first, count)
             for own, operand in zip(sums.values(), operands, strict=True):

@@ -1,4 +1,4 @@
-"""The IR that copies a piece of a tensor between the order of its memory and row-major order."""
+"""The IR that copies a piece of a tensor between its memory and the row-major order of the elements."""
 
 from steepest.backends import table
 from steepest.backends.llvm import arithmetic
@@ -17,6 +17,21 @@ def offset(record: Record, index: Val) -> Val:
         total = f.binary("add", total, f.binary("mul", position, record.field(stride)))
         index = f.binary("udiv", index, record.field(length))
     return total
+
+
+def copy_samples(record: Record, buffer: Buffer, staging: Val, first: Val, count: Val, back: bool = False) -> None:
+    """Put the values of a sampled buffer at their elements' places in `staging`, or write them `back`."""
+    f, every, tensor = record.f, buffer.every, record.address(buffer)
+    phase = f.binary("urem", f.binary("add", record.field(table.fields_of(record.pass_).places[0]), first), every)
+    start = f.binary("urem", f.binary("sub", constant(I64, every), phase), every)
+    if not back:  # the others are computed with too, and subnormal leftovers may be slow
+        zeros = constant(Type(f"i{8 * buffer.dtype.itemsize}", _TILE), 0)
+        with f.loop(0, count, _TILE) as element:
+            f.store(zeros, staging, element)
+    values = arithmetic.at(f, buffer.dtype, tensor, f.binary("udiv", f.binary("add", first, start), every))
+    with f.loop(0, f.divided_up(f.binary("sub", count, start), every)) as index:
+        ends = (values, index), (staging, f.binary("add", start, f.binary("mul", index, every)))
+        arithmetic.move(f, buffer.dtype, *ends[back], *ends[not back])
 
 
 class Copy:

@@ -18,8 +18,9 @@ from steepest import internals
 from steepest.backends.table import REDUCED_DIMS
 from steepest.backends.torch import operations, schedule
 from steepest.backends.torch.pieces import Copies, Piece, Tensors, Workspace
+from steepest.tensors import layout
 from steepest.tensors.devices import moved, widest_float
-from steepest.trace import reductions
+from steepest.trace import bits, reductions
 from steepest.trace.graph import NIBBLES, Buffer, Kind, Level, Node, Value
 from steepest.trace.passes import LAST, Pass
 
@@ -34,6 +35,7 @@ class Given(NamedTuple):
     seeds: Value
     norms: Sequence[torch.Tensor]  # of each gradient, if the pass asks for them
     whole: Sequence[int]  # the shape of a whole parameter, likewise
+    positions: Sequence[Sequence[int]]  # in it, of this rank's part along each dimension, likewise
     device: torch.device
     workspace: Workspace | None  # None: it has one parameter, and writes to no tensor
 
@@ -108,11 +110,18 @@ class Run:
             return self._samples[node.detail[0] // 2]
         if node.op == "seed":
             return given.seeds
+        if node.op == "place":
+            return bits.word(self._first())
         if node.op == "norm":
             return moved(torch.stack(list(given.norms)).view(self._lead), self._device)
         is_shared = node.op == "shared"
         value = given.shared[node.detail] if is_shared else operations.on_host(node, given.hyperparameters, given.whole)
         return operations.coefficient(value, self._device) if node.kind is Kind.FLOAT else value
+
+    def _first(self) -> int:
+        """The position of the first element of this rank's part."""
+        strides = layout.dense_strides(self._given.whole, range(len(self._given.whole)))
+        return sum([own[0] * stride for own, stride in zip(self._given.positions, strides, strict=True) if own])
 
     def _take_samples(self, count: int) -> list[torch.Tensor]:
         lines = [x.samples(self._given.params, self._pass.buffers[0], count) for x in self._pieces if x.finished]
@@ -159,10 +168,12 @@ class Run:
 
     def _in_body(self, node: Node, args: list[Value], piece: Piece, old: Mapping[Buffer, torch.Tensor]) -> Value:
         if node.op == "load":
-            tensor = old[node.detail]
+            tensor = piece.at_elements(old[node.detail], node.detail.every)
             return piece.unpacked(tensor) if node.detail.dtype == NIBBLES else operations.loaded(tensor, self._dtype)
         if node.op == "index":
             return piece.index(self._device)
+        if node.op == "position":
+            return operations.positions(self._given.positions, self._given.whole, self._device).expand(piece.shape)
         if node.op == "block_max":
             return piece.block_max(self._tensor(node, args[0]).expand(piece.shape))
         if self._pass.has_blocks and node.level is Level.ELEMENT:
@@ -193,7 +204,11 @@ class Run:
         for buffer, value in values.items():
             if value is not old[buffer]:
                 value = piece.packed(value).view(old[buffer].shape) if buffer.dtype == NIBBLES else value
-                value = operations.stored(value, old[buffer], self._skip(buffer, visit.values))
+                before = piece.at_elements(old[buffer], buffer.every)
+                value = operations.stored(value, before, self._skip(buffer, visit.values))
+                if buffer.every > 1:  # the last run may be too short to have one
+                    value = value.reshape(*self._lead, -1)[..., -self._first() % buffer.every :: buffer.every]
+                    value = torch.cat([value, old[buffer][..., value.shape[-1] :]], -1)
                 new[buffer] = value.clone() if any(value is each for each in old.values()) else value
         if not self._given.workspace:
             self.results = {x.name: new[x] for x in new} | {x.name: found[0] for x, found in self._scalars.items()}

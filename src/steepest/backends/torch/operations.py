@@ -14,12 +14,15 @@ from steepest.trace.graph import Kind, Node, Value
 _Functions = dict[str, Callable[..., Value]]
 _OPERATORS: _Functions = {name: getattr(operator, name) for name in ("add", "sub", "mul", "xor", *graph.COMPARISONS)}
 _OPERATORS |= {"neg": operator.neg, "abs": operator.abs, "and": operator.and_, "or": operator.or_}
-_IN_NUMPY: _Functions = {name: getattr(np, name) for name in ("sqrt", "exp", "log", "tanh")}
+_IN_NUMPY: _Functions = {
+    name: getattr(np, name) for name in ("sqrt", "exp", "log", "tanh", "floor", "fmod", "cos", "sin")
+}
 _IN_NUMPY |= {"div": np.divide, "atan2": np.arctan2, "pow": np.float_power}  # as in a kernel, nothing raises
 _IN_TORCH: _Functions = {name: getattr(torch, name) for name in ("div", "exp", "log", "tanh", "pow", "where", "detach")}
-_IN_TORCH |= {"minimum": torch.minimum, "maximum": torch.maximum}
+_IN_TORCH |= {name: getattr(torch, name) for name in ("minimum", "maximum", "floor", "fmod", "cos", "sin")}
 _IN_TORCH |= {"sqrt": derivatives.sqrt, "atan2": derivatives.atan2, "shl": operator.lshift}
 _IN_TORCH |= {"to_bits": bits.of_float, "from_bits": bits.as_float, "to_int": bits.to_int, "to_float": bits.to_float}
+_IN_TORCH |= {"udiv": lambda a, b: ((a.long() & 0xFFFFFFFF) // b).int()}
 _IN_TORCH |= _OPERATORS
 _TENSORS = (torch.Tensor,) * 3
 
@@ -63,6 +66,15 @@ def on_host(node: Node, hyperparameters: Sequence[Value], shape: Sequence[int]) 
         return bits.word(node.detail)
     is_whole = node.kind is Kind.FLOAT and repr(node.detail).endswith(".0") and repr(node.detail) != "-0.0"
     return int(node.detail) if is_whole else node.detail
+
+
+def positions(along: Sequence[Sequence[int]], whole: Sequence[int], device: torch.device) -> torch.Tensor:
+    """In a parameter of the shape `whole`, of the elements that have these along each dimension. They wrap around."""
+    found = torch.zeros((), dtype=torch.int32, device=device)
+    for own, length in zip(along, whole, strict=True):
+        here = torch.arange(own.start, own.stop, device=device) if isinstance(own, range) else torch.tensor(own)
+        found = found[..., None] * bits.word(length) + here.to(device).int()
+    return found
 
 
 def coefficient(value: Value, device: torch.device) -> Value:

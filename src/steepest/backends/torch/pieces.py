@@ -67,6 +67,13 @@ class Piece(abc.ABC):
         """Of one number for each parameter, what broadcasts to the elements."""
         return by_param[self.finished.start]
 
+    def at_elements(self, values: torch.Tensor, every: int) -> torch.Tensor:
+        """Each value of a buffer with that `every` at all the elements of its run."""
+        if every == 1:
+            return values
+        runs = values[..., None].expand(*values.shape, every).flatten(-2)
+        return runs[..., : math.prod(self.shape[values.ndim - 1 :])].reshape(self.shape)
+
     def index(self, device: torch.device) -> torch.Tensor:
         """Of each element in its tensor, in 32 bits."""
         return torch.arange(math.prod(self.shape), dtype=torch.int32, device=device).view(self.shape)

@@ -148,7 +148,7 @@ def _extreme(where: Node) -> str | None:
 
 def _is_plain(buffer: Buffer, node: Node, pass_: Pass) -> bool:
     """Whether it is always stored, and as it is."""
-    is_as_it_is = node.kind is Kind.FLOAT and (buffer.dtype, buffer.level) == (pass_.dtype, Level.ELEMENT)
+    is_as_it_is = node.kind is Kind.FLOAT and buffer[1:] == (pass_.dtype, Level.ELEMENT, 1)
     return is_as_it_is and pass_.stage == LAST and pass_.skip is None and buffer not in pass_.unless
 
 

@@ -52,8 +52,8 @@ def prologue(pass_: Pass, sampled: int = 0) -> str:
     def given(node: Node) -> str | None:
         if node.op == "hyperparameter":
             return f"tl.load(hyperparameters_ + {field(table.HYPERPARAMETERS)} + {node.detail})"
-        if node.op == "seed":
-            return f"{field(table.SEED)}.to(tl.uint32)"
+        if node.op in ("seed", "place"):
+            return f"{field(table.SEED if node.op == 'seed' else fields.places[node.detail])}.to(tl.uint32)"
         if node.op == "size":
             return f"{field(fields.sizes[node.detail])}.to(tl.float64)"
         if node.op == "norm":
@@ -98,7 +98,7 @@ def body(pass_: Pass) -> str:
     def first_address(buffer: Buffer) -> str:
         element = "start // 2" if buffer.dtype == NIBBLES else "start"
         offsets = {Level.ELEMENT: element, Level.BLOCK: f"start // {BLOCK}"}
-        offset = 0 if buffer in pass_.strided else offsets.get(buffer.level, 0)
+        offset = 0 if buffer in (*pass_.strided, *pass_.sampled) else offsets.get(buffer.level, 0)
         return f"{streams[buffer]} = {source.address(pass_, buffer)} + {offset} * {buffer.dtype.itemsize}"
 
     def through(prefix: str, size: int, first: str, is_masked: bool) -> list[str]:
@@ -155,6 +155,8 @@ def path(pass_: Pass, streams: dict[Buffer, str], tile: Tile) -> list[str]:
             offset = f"({source.reduced_offset(pass_, buffer.level, f'start + {tile.elements}')})"
         elif buffer in pass_.strided:
             offset = source.strided_offset(pass_, f"start + {tile.elements}")
+        elif buffer in pass_.sampled:
+            offset, mask = source.sampled_access(pass_, buffer, f"start + {tile.elements}", mask)
         elif buffer.dtype == NIBBLES:
             offset = f"({tile.blocks} * {BLOCK // 2} + tl.arange(0, {BLOCK // 2})[None, :])"
             mask = mask and f"2 * {offset} < count"

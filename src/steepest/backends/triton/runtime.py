@@ -38,6 +38,7 @@ def _numpy_libdevice() -> types.SimpleNamespace:
         return call
 
     functions = {"pow": np.power, "exp": np.exp, "log": np.log, "tanh": np.tanh, "atan2": np.arctan2}
+    functions |= {"cos": np.cos, "sin": np.sin, "fmod": np.fmod}
     return types.SimpleNamespace(**{name: wrap(function) for name, function in functions.items()})
 
 

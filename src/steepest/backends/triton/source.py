@@ -30,6 +30,7 @@ FORMS = {
     "sub": "{} - {}",
     "mul": "{} * {}",
     "div": "{} / {}",
+    "udiv": "{} // {}",
     "and": "{} & {}",
     "or": "{} | {}",
     "xor": "{} ^ {}",
@@ -42,6 +43,7 @@ FORMS = {
     "neg": "-{}",
     "abs": "tl.abs({})",
     "sqrt": "tl.sqrt({})",
+    "floor": "tl.floor({})",
     "where": "tl.where({}, {}, {})",
     "shl": "{} << {}",
     "shr": "{} >> {}",
@@ -142,6 +144,12 @@ def reduced_offset(pass_: Pass, level: Level, element: str) -> str:
     """Of the row's or column's value that belongs to the element at that offset."""
     length, stride, _ = (f"tl.maximum({field(index)}, 1)" for index in table.fields_of(pass_).axes[level])
     return f"({element}) // ({length} * {stride}) * {stride} + ({element}) % {stride}"
+
+
+def sampled_access(pass_: Pass, buffer: Buffer, element: str, mask: str | None) -> tuple[str, str]:
+    """The offset in a sampled buffer of the element at that place in row-major order, and whether it has a value."""
+    is_sampled = f"(({element} + {field(table.fields_of(pass_).places[0])}) % {buffer.every} == 0)"
+    return f"({element}) // {buffer.every}", f"{is_sampled} & ({mask})" if mask else is_sampled
 
 
 def strided_offset(pass_: Pass, element: str) -> str:

@@ -63,6 +63,8 @@ def along_axis(pass_: Pass, level: Level) -> str:
     names = {node: f"v{index}" for index, node in enumerate(nodes)}
 
     def given(node: Node) -> str | None:
+        if node.op == "index":
+            return "element.to(tl.uint32)"
         if node.op != "load" or node in pass_.coefficients:
             return source.in_body(pass_, node) if node in pass_.coefficients else None
         buffer = node.detail
@@ -70,6 +72,7 @@ def along_axis(pass_: Pass, level: Level) -> str:
         offsets = {Level.ELEMENT: element, Level.BLOCK: f"element // {BLOCK}"}
         offset = offsets.get(buffer.level) or source.reduced_offset(pass_, buffer.level, "element")
         offset = source.strided_offset(pass_, "element") if buffer in pass_.strided else offset
+        offset = f"element // {buffer.every}" if buffer in pass_.sampled else offset
         raw = f"tl.load({source.pointer_to(pass_, buffer)} + ({offset}), mask=inside)"
         return source.loaded(
             buffer.dtype, f"({raw} >> element % 2 * 4 & 15)" if buffer.dtype == NIBBLES else raw, floats

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from steepest.rules import Rule
-from steepest.rules.base import OPTIONAL
+from steepest.rules.base import OPTIONAL, Rule
 from steepest.trace.graph import Value
 
 T = TypeVar("T")
 KEPT = 128
 """How many kinds of rule a cache remembers. What an optimizer uses lives as long as that does, and no longer."""
-_cached: Callable[[T], T] = functools.lru_cache(KEPT)  # type: ignore[assignment]  # mypy takes no class as hashable
+cached: Callable[[T], T] = functools.lru_cache(KEPT)  # type: ignore[assignment]  # mypy takes no class as hashable
 _NUMBER = ...  # stands for a number in a kernel key
 
 
@@ -24,12 +23,12 @@ class _Record(NamedTuple):
     fields: tuple[Hashable, ...]
 
 
-@_cached
+@cached
 def names(cls: type) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(cls))
 
 
-@_cached
+@cached
 def flags(cls: type) -> dict[str, bool | None]:
     """The fields that are switches, whatever a caller passes for them. None is a value only where it is the default."""
     return {field.name: field.default for field in dataclasses.fields(cls) if _is_switch(field)}  # type: ignore[misc]
@@ -39,7 +38,7 @@ def _is_switch(field: "dataclasses.Field[Any]") -> bool:
     return isinstance(field.default, bool) or (field.default is None and str(field.type) == "bool | None")
 
 
-@_cached
+@cached
 def numbers(cls: type) -> tuple[str, ...]:
     """The fields whose defaults are numbers, or tuples of them, and those that are annotated so."""
 
@@ -50,7 +49,7 @@ def numbers(cls: type) -> tuple[str, ...]:
     return tuple([field.name for field in dataclasses.fields(cls) if is_numeric(field)])
 
 
-@_cached
+@cached
 def optional(cls: type) -> dict[str, Any]:
     """The defaults of the fields that a group has only where they differ from it."""
     return {field.name: field.default for field in dataclasses.fields(cls) if field.metadata.get(OPTIONAL)}
@@ -64,10 +63,18 @@ def check_rule(rule: object) -> None:
     """A rule is rebuilt from its fields alone, whenever one changes, so it can hold nothing else."""
     if not isinstance(rule, Rule):
         raise TypeError(f"rule must be an instance of a Rule, such as one of steepest.rules; got {rule!r}")
-    given = {field.name for field in dataclasses.fields(rule) if field.init}
-    if derived := (vars(rule).keys() | set(names(type(rule)))) - given:
+    check_record(rule, Rule)
+
+
+def check_record(record: Any, base: Any) -> None:
+    """Of a rule or a wrapper, with that `base` class."""
+    cls = type(record)
+    if cls.update is base.update and cls.direction is base.direction:
+        raise TypeError(f"{cls.__name__} must define update() or direction()")
+    given = {field.name for field in dataclasses.fields(record) if field.init}
+    if derived := (vars(record).keys() | set(names(cls))) - given:
         raise TypeError(
-            f"{type(rule).__name__} sets {sorted(derived)}, which would not follow a schedule: "
+            f"{cls.__name__} sets {sorted(derived)}, which would not follow a schedule: "
             "make it a @dataclass(frozen=True), and compute from its fields in update() or in a property"
         )
 
@@ -148,7 +155,7 @@ def recording(cls: type[T], values: Mapping[str, Any]) -> tuple[T, set[str]]:
     return record, reads
 
 
-@_cached
+@cached
 def _recorder(cls: type[T]) -> type[T]:
     own = frozenset(names(cls))
 
