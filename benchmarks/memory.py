@@ -1,151 +1,104 @@
-"""Measures AdamW's bytes and step time with each storage setting, beside other libraries' compact AdamW; and the peak
-memory of training with and without step_in_backward.
+"""Measures the memory of fine-tuning under Hugging Face's Trainer, beside bitsandbytes' and torchao's optimizers.
 
 python benchmarks/memory.py    (the other libraries come with `pip install -e '.[benchmarks]'`)
+
+The model has the proportions of Llama-3.2-1B, with a tied table, bfloat16 weights and gradient checkpointing. A batch
+has 32 tokens. The figures count all that torch's allocator holds on the CPU, from before the model is built.
 """
 
 import argparse
-import contextlib
+import gc
 import importlib
+import tempfile
 from functools import partial
 from itertools import accumulate
-from statistics import median
 
 import torch
+import transformers
 
-import steepest
-from steepest.cli import devices
-from steepest.cli.demo import BATCH, CONTEXT
-from steepest.cli.errors import InputError
 from steepest.cli.tables import table
-from steepest.cli.transformer import Transformer
+from steepest.integrations.transformers import attach
 
-SHAPE = (1024, 1024)  # one for all, because torchao compiles a kernel for each
-F32, BF16, INT8, INT4 = torch.float32, torch.bfloat16, torch.int8, torch.int4
-LEAST = {"state_dtype": INT4, "max_grad_norm": 1.0, "skip_nonfinite": True, "clip_by": "tensor"}
+SIZES = {"hidden_size": 256, "intermediate_size": 1024, "vocab_size": 16032}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 1}
+TOKENS, MARK = 32, "before the step"
+INT4, INT8 = {"state_dtype": torch.int4}, {"grad_dtype": torch.int8}
+IN_BACKWARD = {"in_backward": True, "clip_by": "tensor"}
 
 
-def peer(module, params, name="AdamW8bit"):
-    return getattr(importlib.import_module(module), name)(params)
+def peer(module, name, trainer):
+    trainer.optimizer = getattr(importlib.import_module(module), name)(trainer.model.parameters(), lr=5e-5)
 
 
 CONTENDERS = {
-    "torch fused, float32": (F32, partial(torch.optim.AdamW, fused=True)),
-    "float32": (F32, steepest.AdamW),
-    "float32, bfloat16 state": (F32, partial(steepest.AdamW, state_dtype=BF16)),
-    "float32, int8 state": (F32, partial(steepest.AdamW, state_dtype=INT8)),
-    "float32, int4 state": (F32, partial(steepest.AdamW, state_dtype=INT4)),
-    "bfloat16, compensated": (BF16, partial(steepest.AdamW, rounding="compensated")),
-    "bfloat16, nearest": (BF16, partial(steepest.AdamW, rounding="nearest")),
-    "bfloat16": (BF16, steepest.AdamW),
-    "bfloat16, int8 state": (BF16, partial(steepest.AdamW, state_dtype=INT8)),
-    "bfloat16, int4 state": (BF16, partial(steepest.AdamW, state_dtype=INT4)),
-    "bitsandbytes 8-bit, float32": (F32, partial(peer, "bitsandbytes.optim")),
-    "bitsandbytes 8-bit, bfloat16": (BF16, partial(peer, "bitsandbytes.optim")),
-    "torchao 8-bit, float32": (F32, partial(peer, "torchao.optim")),
-    "torchao 8-bit, bfloat16": (BF16, partial(peer, "torchao.optim")),
-    "torchao 4-bit, bfloat16": (BF16, partial(peer, "torchao.optim", name="AdamW4bit")),
+    "Trainer's AdamW": lambda _: None,
+    "bitsandbytes, 8-bit": partial(peer, "bitsandbytes.optim", "AdamW8bit"),
+    "torchao, 8-bit": partial(peer, "torchao.optim", "AdamW8bit"),
+    "torchao, 4-bit": partial(peer, "torchao.optim", "AdamW4bit"),
+    "int8 state": partial(attach, state_dtype=torch.int8),
+    "int4 state": partial(attach, **INT4),
+    "int4 state, int8 gradients": partial(attach, **INT4, **INT8),
+    "int4 state, in backward": partial(attach, **INT4, **IN_BACKWARD),
+    "int4 state, int8 gradients, in backward": partial(attach, **INT4, **INT8, **IN_BACKWARD),
 }
-"""The weights' dtype, and what makes the optimizer."""
+"""What gives a trainer its optimizer."""
 
 
-def storages(value):
-    """The bytes at each address that a tensor, or a wrapper of tensors, holds."""
-    if hasattr(value, "__tensor_flatten__"):
-        for name in value.__tensor_flatten__()[0]:
-            yield from storages(getattr(value, name))
-    elif isinstance(value, torch.Tensor):
-        yield value.untyped_storage().data_ptr(), value.untyped_storage().nbytes()
+def llama(layers):
+    config = transformers.LlamaConfig(num_hidden_layers=layers, tie_word_embeddings=True, **SIZES | HEADS)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
-def held_bytes(optimizer):
-    """Weights, gradients and state."""
-    values = [value for param, state in optimizer.state.items() for value in (param, param.grad, *state.values())]
-    return sum(dict(pair for value in values for pair in storages(value)).values())
+def mark(*_, **__):
+    with torch.autograd.profiler.record_function(MARK):
+        pass
 
 
-def steps(tensors, rounds, device):
-    optimizers = {}
-    for name, (dtype, make) in CONTENDERS.items():
-        torch.manual_seed(0)
-        params = [torch.nn.Parameter(torch.randn(SHAPE, device=device).to(dtype)) for _ in range(tensors)]
-        for param in params:
-            param.grad = torch.randn_like(param)
-        try:
-            optimizer = make(params)
-            optimizer.step()  # makes the state, and compiles
-            optimizer.step()
-            optimizers[name] = optimizer
-        except Exception as error:  # a library may be missing, or lack a kernel or a compiler for this device
-            print(f"{name} cannot run: {type(error).__name__}: {error}")
-
-    seconds = {name: [] for name in optimizers}
-    for _ in range(rounds):  # they take turns, so that whatever else the machine does slows all alike
-        for name, optimizer in optimizers.items():
-            start = devices.clock(device)
-            optimizer.step()
-            seconds[name].append(devices.clock(device) - start)
-
-    size = tensors * SHAPE[0] * SHAPE[1]
-    rows = [[f"{size:,} parameters", "bytes a parameter", "median ms", "least", "most"]]
-    for name, times in seconds.items():
-        milliseconds = (f"{1e3 * pick(times):.1f}" for pick in (median, min, max))
-        rows.append([name, f"{held_bytes(optimizers[name]) / size:.2f}", *milliseconds])
-    return table(rows)
+def train(give, layers, accumulation):
+    """Two steps, since only the second begins with all its state."""
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(SIZES["vocab_size"], (2 * accumulation, TOKENS))]
+    settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": accumulation, "max_steps": 2}
+    settings |= {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+    with tempfile.TemporaryDirectory() as folder:
+        args = transformers.TrainingArguments(folder, gradient_checkpointing=True, max_grad_norm=1.0, **settings)
+        trainer = transformers.Trainer(llama(layers), args, train_dataset=data)
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.add_callback(callback := transformers.TrainerCallback())
+        callback.on_pre_optimizer_step = mark
+        give(trainer)
+        trainer.train()
 
 
-def peak_bytes(work):
-    """The most bytes that torch's allocators held during `work()`, beyond what they held before."""
+def held_and_peak(work):
+    """The bytes at the last mark, and the most at any time."""
+    gc.collect()  # or an earlier run's memory would be freed in this one
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
-
-
-def transformer(device, dtype=F32):
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)  # so that no float32 model sets the peak
-    try:
-        with device:
-            return Transformer(256, CONTEXT, width=512, depth=6)
-    finally:
-        torch.set_default_dtype(default)
-
-
-def train(device, batch, dtype, options, in_backward):
-    model = transformer(device, dtype)
-    optimizer = steepest.AdamW(model, **options)
-    tokens = torch.randint(model.head.out_features, batch, device=device)
-    with steepest.step_in_backward(optimizer) if in_backward else contextlib.nullcontext():
-        for _ in range(2):  # in the second step the state is there from the start
-            model.loss(tokens, tokens).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-
-def peaks(device):
-    """Of everything: a model, its activations, gradients and state."""
-    size = sum(param.numel() for param in transformer(torch.device("meta")).parameters())
-    rows = [[f"peak bytes for each of {size:,} parameters", "ordinary", "in backward"]]
-    for name, dtype, options in [("float32", F32, {}), ("bfloat16, int4 state, clipped", BF16, LEAST)]:
-        for batch in [(1, 4), (BATCH, CONTEXT)]:
-            found = (peak_bytes(partial(train, device, batch, dtype, options, flag)) for flag in (False, True))
-            rows.append([f"{name}, {batch[0]} x {batch[1]} tokens", *(f"{each / size:.2f}" for each in found)])
-    return table(rows)
+    events = [event for event in profile.kineto_results.events() if event.name() in ("[memory]", MARK)]
+    events.sort(key=lambda event: event.start_ns())
+    totals = list(accumulate(event.nbytes() for event in events))
+    return [total for total, event in zip(totals, events, strict=True) if event.name() == MARK][-1], max(totals)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tensors", type=int, default=20, help="of 1024 x 1024 parameters each")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--layers", type=int, default=16)
+    parser.add_argument("--accumulation", type=int, nargs="+", default=[1, 4])
+    parser.add_argument("--only", default="", help="a part of the names of the rows to measure")
     args = parser.parse_args()
-    try:
-        device = devices.usable(args.device)
-    except InputError as error:
-        parser.error(str(error))
-    print(f"torch {torch.__version__}, on {devices.describe(device)}")
-    print(steps(args.tensors, args.rounds, device), peaks(device), sep="\n\n")
+    with torch.device("meta"):
+        size = llama(args.layers).num_parameters()
+    columns = [f"{figure}, accumulating {count}" for count in args.accumulation for figure in ("held", "peak")]
+    rows = [[f"bytes for each of {size:,} parameters", *columns]]
+    for name in [name for name in CONTENDERS if args.only in name]:
+        try:
+            train(CONTENDERS[name], 1, 1)  # torchao compiles here, with tensors of its own
+        except Exception as error:  # a library may be missing, or lack a kernel or a compiler
+            print(f"{name} cannot run: {type(error).__name__}: {error}")
+            continue
+        runs = [held_and_peak(partial(train, CONTENDERS[name], args.layers, count)) for count in args.accumulation]
+        rows.append([name, *(f"{figure / size:.2f}" for run in runs for figure in run)])
+    print(table(rows))
 
 
 if __name__ == "__main__":

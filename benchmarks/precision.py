@@ -31,6 +31,8 @@ SETTINGS = {
     "bfloat16": (torch.bfloat16, {}),
     "both": (torch.bfloat16, {"state_dtype": torch.int8}),
     "both-int4": (torch.bfloat16, {"state_dtype": torch.int4}),
+    "int8-gradients": (torch.float32, {"grad_dtype": torch.int8}),
+    "least": (torch.bfloat16, {"state_dtype": torch.int4, "grad_dtype": torch.int8}),
     "bfloat16-state": (torch.float32, {"state_dtype": torch.bfloat16}),
     "compensated": (torch.bfloat16, {"rounding": "compensated"}),
     "nearest": (torch.bfloat16, {"rounding": "nearest"}),
@@ -39,18 +41,20 @@ SETTINGS = {
 HELD_OUT_BATCHES, HELD_OUT_BATCH = 8, 64
 
 
-def held_out_loss(corpus, make, steps, device, seed, setting):
+def held_out_loss(corpus, make, steps, micro_batches, device, seed, setting):
     """After training. The seed alone fixes the first weights and the batches."""
     dtype, options = SETTINGS[setting]
     torch.manual_seed(seed)
     model = Transformer(len(corpus.alphabet), CONTEXT).to(device, dtype)
     opt = make(model, max_grad_norm=1.0, **options)
     scheduler = torch.optim.lr_scheduler.LambdaLR(opt, steepest.schedules.warmup_linear(steps // 20, steps))
-    for inputs, targets in islice(text.batches(corpus.train, BATCH, CONTEXT, device, seed), steps):
+    batches = text.batches(corpus.train, BATCH, CONTEXT, device, seed)
+    for _ in range(steps):
         opt.zero_grad()
-        weights = {name: param.float() for name, param in model.named_parameters()}
-        logits = torch.func.functional_call(model, weights, inputs)
-        torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten()).backward()
+        for inputs, targets in islice(batches, micro_batches):
+            weights = {name: param.float() for name, param in model.named_parameters()}
+            logits = torch.func.functional_call(model, weights, inputs)
+            (torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten()) / micro_batches).backward()
         opt.step()
         scheduler.step()
     held_out = text.batches(corpus.held_out, HELD_OUT_BATCH, CONTEXT, device)
@@ -61,6 +65,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path, help="a UTF-8 file")
     parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--micro-batches", type=int, default=1, help="whose gradients a step accumulates")
     parser.add_argument("--lr", type=float, default=5e-4, help="the peak rate, which then falls in a line to 0")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--settings", choices=SETTINGS, nargs="+", default=list(SETTINGS)[:6])
@@ -77,7 +82,7 @@ def main():
     runs = list(product(args.seeds, args.settings))
     momentum = {} if args.momentum is None else {"momentum": args.momentum}
     make = functools.partial(steepest.create, args.optimizer, lr=args.lr, **momentum)
-    train = functools.partial(held_out_loss, corpus, make, args.steps, device)
+    train = functools.partial(held_out_loss, corpus, make, args.steps, args.micro_batches, device)
     with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
         losses = dict(zip(runs, pool.map(train, *zip(*runs, strict=True)), strict=True))
 

@@ -35,15 +35,17 @@ def parse_arguments(argv):
     others.add_argument("--prodigy", action="store_true", help="use Prodigy, which finds its own rate (--lr is then 1)")
     others.add_argument("--torch", action="store_true", help="use clip_grad_norm_ and torch's AdamW(fused=True)")
     parser.add_argument("--state-dtype", choices=["bfloat16", "int8", "int4"], help="for a smaller optimizer state")
+    parser.add_argument("--grad-dtype", choices=["int8"], help="for smaller gradients")
+    parser.add_argument("--micro-batches", type=int, default=1, help="parts of a batch, whose gradients are added up")
     parser.add_argument("--plot", type=Path, default="finetune.png")
     parser.add_argument("--save", type=Path, help="a folder for the encoder, its tokenizer and the head")
     args = parser.parse_args(argv)
     if args.lr is None:
         args.lr = 1.0 if args.prodigy else 5e-4
-    if args.torch and args.state_dtype:
-        parser.error("torch's AdamW has no --state-dtype")
-    if min(args.epochs, args.batch_size, args.max_length) < 1:
-        parser.error("--epochs, --batch-size and --max-length must be 1 or more")
+    if args.torch and (args.state_dtype or args.grad_dtype):
+        parser.error("torch's AdamW has no --state-dtype or --grad-dtype")
+    if min(args.epochs, args.batch_size, args.micro_batches, args.max_length) < 1:
+        parser.error("--epochs, --batch-size, --micro-batches and --max-length must be 1 or more")
     return args
 
 
@@ -160,6 +162,17 @@ def warm_up_and_decay(optimizer, total_steps):
     return torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
 
 
+def accumulate(model, inputs, targets, parts):
+    """The backward pass of a batch, in so many parts. Returns its loss."""
+    total = 0
+    for rows in torch.arange(len(targets)).chunk(parts):
+        logits = model({name: values[rows] for name, values in inputs.items()})
+        loss = nn.functional.cross_entropy(logits, targets[rows], reduction="sum") / len(targets)
+        loss.backward()
+        total += loss.item()
+    return total
+
+
 @torch.no_grad()
 def evaluate(model, batches):
     model.eval()
@@ -187,18 +200,17 @@ def main(argv=None):
     make_optimizer = (
         torch_optimizer if args.torch else prodigy_optimizer if args.prodigy else steepest.recipes.bert_optimizer
     )
-    options = {"state_dtype": args.state_dtype} if args.state_dtype else {}
+    options = {name: value for name in ("state_dtype", "grad_dtype") if (value := getattr(args, name))}
     optimizer, scheduler = make_optimizer(model, args.lr, total_steps=len(batches), **options)
 
     model.train()
     losses, start = [], time.perf_counter()
     for inputs, targets in (progress := tqdm(batches, unit="step")):
-        loss = nn.functional.cross_entropy(model(inputs), targets)
-        loss.backward()
+        loss = accumulate(model, inputs, targets, args.micro_batches)
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
-        losses.append(loss.item())
+        losses.append(loss)
         progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
     seconds = time.perf_counter() - start
 

@@ -273,6 +273,13 @@ def test_storage_that_cannot_be_had_is_refused_for_the_optimizer_and_for_a_group
 
 
 @pytest.mark.parametrize("state_dtype", BYTES, ids=str)
-def test_complex_parameters_have_no_compact_state(state_dtype):
-    with pytest.raises(ValueError, match="no complex form"):
-        steepest.AdamW(make_params(dtype=torch.complex64), state_dtype=state_dtype)
+def test_a_complex_parameter_keeps_full_state_beside_compact_ones(backend, state_dtype):
+    params, twins = (make_params(backend.device, torch.complex64, [(SIZE,)]) for _ in range(2))
+    (real,) = make_params(backend.device, shapes=[(SIZE,)])
+    ours = steepest.AdamW([*params, real], state_dtype=state_dtype, backend=backend.name)
+    for optimizer in ours, (theirs := torch.optim.AdamW(twins)):
+        train(optimizer, range(3))
+    ours.load_state_dict(ours.state_dict())
+    torch.testing.assert_close(params, twins)
+    torch.testing.assert_close(ours.state[params[0]]["exp_avg"], theirs.state[twins[0]]["exp_avg"])
+    assert sum(value.nbytes for value in ours.state[real].values()) < 5 * SIZE

@@ -1,14 +1,18 @@
 """`step_in_backward` gives the results of an ordinary loop, without holding the gradients."""
 
 import copy
+import math
+import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import steepest
 from tests.compact import assert_identical, peak_bytes, snapshot
+from tests.support import assert_same
 from tests.table import OPTIMIZERS
 
 
@@ -295,3 +299,110 @@ def test_backward_may_be_called_inside_torch_compile(backend, whole_step):
                 optimizer.step()
             optimizer.zero_grad()
     torch.testing.assert_close(snapshot(ours[1]), snapshot(plain[1]))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_scaled_loss_is_refused_before_any_weight_is_written(reentrant):
+    model, scaler = nn.Linear(3, 3), torch.amp.GradScaler("cpu")
+    optimizer, inputs = steepest.SGD(model, lr=0.1), torch.ones(3, requires_grad=True)
+    before = snapshot(optimizer)
+    with steepest.step_in_backward(optimizer):
+        with pytest.raises(RuntimeError, match="GradScaler"):
+            scaler.scale(checkpoint(model, inputs, use_reentrant=reentrant).sum()).backward()
+        assert_identical(snapshot(optimizer), before)
+        optimizer.zero_grad()
+        scaler.scale(nn.Linear(3, 3)(inputs).sum()).backward()  # of another model
+        expected = model.bias.detach() - 0.1
+        torch.amp.GradScaler("cpu", enabled=False).scale(model(inputs).sum()).backward()
+    torch.testing.assert_close(model.bias.detach(), expected)
+
+
+@pytest.mark.parametrize(
+    "late",
+    [
+        lambda model, _: clip_grad_norm_(model.parameters(), 1.0),
+        lambda model, _: nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, torch.tensor(2.0)),
+        lambda _, optimizer: optimizer.grad_norm(),
+        lambda _, optimizer: optimizer.scale_grads(0.5),
+    ],
+)
+def test_clipping_after_the_backward_pass_is_an_error(late):
+    model, other = Net(), Net()
+    with steepest.step_in_backward(optimizer := steepest.SGD(model)):
+        (model(0) + other(0)).backward()
+        with pytest.raises(RuntimeError, match=r"too late.*'\w+'.*clip_by='tensor'"):
+            late(model, optimizer)
+        late(other, steepest.SGD(other))
+        optimizer.step()
+    model(0).backward()
+    late(model, optimizer)
+
+
+@pytest.mark.parametrize("grad_dtype", [None, torch.int8], ids=str)
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("of_the_model", [True, False])
+@pytest.mark.parametrize("dropped", [1, 2])
+def test_zero_grad_starts_the_window_again(of_the_model, set_to_none, grad_dtype, dropped):
+    ours, plain = twins(lambda model: steepest.AdamW(model, grad_dtype=grad_dtype), Net(64))
+    steepest.step_in_backward(ours[1], 3)
+    for model, optimizer in ours, plain:
+        for batch in range(dropped):
+            model(batch).backward()
+        (model if of_the_model else optimizer).zero_grad(set_to_none)
+        loop(model, optimizer, range(2), 3)
+    assert_identical(snapshot(ours[1]), snapshot(plain[1]))
+
+
+def test_after_zero_grad_a_parameter_that_has_been_stepped_takes_another_gradient():
+    ours, plain = twins(steepest.AdamW)
+    steepest.step_in_backward(ours[1])
+    for batch in range(3):
+        ours[0](batch).backward()
+        ours[1].zero_grad()
+    loop(*plain, range(3))
+    assert_identical(snapshot(ours[1]), snapshot(plain[1]))
+
+
+def test_weights_that_are_chunks_of_one_tensor_are_stepped_as_in_the_ordinary_loop():
+    start, inputs, found = torch.randn(12, 4), torch.randn(2, 4, requires_grad=True), []
+    for in_backward in False, True:
+        model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(3)))
+        model.load_state_dict(dict(zip(model.state_dict(), start.clone().chunk(3), strict=True)), assign=True)
+        optimizer = steepest.SGD(model, lr=0.01)
+        if in_backward:
+            steepest.step_in_backward(optimizer)
+        model(inputs).sum().backward()
+        assert all((param.grad is None) == in_backward for param in model.parameters())
+        optimizer.step()
+        found.append(snapshot(optimizer))
+    assert_identical(*found)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "LAMB", "Muon"])
+@pytest.mark.parametrize(
+    "options", [{"max_grad_norm": math.inf}, {"max_grad_norm": 0.01, "clip_by": "tensor"}], ids=str
+)
+def test_many_small_tensors_some_of_them_unused_are_stepped_as_in_the_ordinary_loop(quick_backend, name, options):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(200))).to(quick_backend.device, torch.bfloat16)
+    options = options | {"backend": quick_backend.name, "weight_decay": 0.1, "ema_decay": 0.9}
+    ours, plain = twins(lambda each: getattr(steepest, name)(each, **options), model)
+    steepest.step_in_backward(ours[1])
+    for model, optimizer in ours, plain:
+        for step in range(3):
+            layers = [layer for index, layer in enumerate(model) if (index + step) % 7]
+            sum(layer(model[0].bias.new_ones(4)).square().sum() for layer in layers).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same(*[[*each.parameters()] for each, _ in (ours, plain)])
+    torch.testing.assert_close(*[each.ema_state_dict(model) for model, each in (ours, plain)])
+    reports = [optimizer.last_step for _, optimizer in (ours, plain)]
+    torch.testing.assert_close(*[[each.grad_norm, each.clipped, *each.grad_norms.values()] for each in reports])
+
+
+def test_the_weights_are_freed_without_remove():
+    model = Net()
+    steepest.step_in_backward(optimizer := steepest.AdamW(model))
+    loop(model, optimizer, range(2))
+    alive = [weakref.ref(each) for each in (optimizer, *model.parameters())]
+    del model, optimizer
+    assert [each() for each in alive] == [None] * len(alive)

@@ -64,7 +64,7 @@ def test_equal_rules_share_their_machine_code_and_code_that_is_unused_is_freed()
         return optimizer
 
     before, kept = set(launcher._compiled.values()), stepped(-77.5)
-    first = weakref.ref(stepped(77.5)._stepper.rule)
+    first = weakref.ref(stepped(77.5)._stepper.algorithm.rule)
     own = weakref.WeakSet(set(launcher._compiled.values()) - before)
     with mock.patch.object(launcher, "MachineCode", side_effect=AssertionError):
         stepped(77.5)

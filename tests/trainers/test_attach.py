@@ -312,3 +312,29 @@ def test_muon_as_a_class_names_attach(tmp_path):
     trainer.optimizer_cls_and_kwargs = steepest.Muon, {}
     with pytest.raises(ValueError, match=r"integrations\.transformers\.attach"):
         trainer.train()
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "options"),
+    [("adamw", {}, {"clip_by": "tensor", "ema_decay": 0.9}), ("muon", {"max_grad_norm": 0}, {})],
+)
+def test_stepping_in_backward_gives_the_ordinary_run_bit_for_bit(tmp_path, name, arguments, options):
+    trainers, freed = [make_trainer(tmp_path / str(index), **arguments) for index in range(2)], []
+    callback = transformers.TrainerCallback()
+    callback.on_pre_optimizer_step = lambda *_, model, **__: freed.append(model.lm_head.weight.grad is None)
+    for trainer, in_backward in zip(trainers, (True, False), strict=True):
+        trainer.model.bfloat16()
+        attach(trainer, name, in_backward=in_backward, **options)
+        trainer.add_callback(callback)
+        trainer.train()
+    assert freed == [True] * STEPS + [False] * STEPS
+    assert_close(*[trained(each.model) for each in trainers], **BITWISE)
+    assert_close(*[logged(each, "grad_norm") for each in trainers])
+    trainers[0].model(ROWS, labels=ROWS).loss.backward()  # after train(), a backward pass steps nothing
+    assert_close(*[trained(each.model) for each in trainers], **BITWISE)
+
+
+def test_stepping_in_backward_refuses_the_trainers_clipping_at_once(tmp_path):
+    with pytest.raises(ValueError, match="clip_by='tensor'"):
+        attach(trainer := make_trainer(tmp_path), in_backward=True)
+    assert trainer.optimizer is None

@@ -56,15 +56,18 @@ class Resting:
         """`early` has the indices of the parameters that took their step in the backward pass."""
         grads, indices, clipping = inputs.grads, inputs.indices, inputs.settings[0].clipping
         may_rest = clipping.by_tensor and clipping.may_skip  # with a gradient too
-        if may_rest or any(grad is None for grad in grads[indices.start : indices.stop]):
+        is_last = inputs.only is None  # until then, one without a gradient may still get it
+        if may_rest or (is_last and any(grad is None for grad in grads)):
             left = {
                 param: _Left(group, index, param, grads[index] is not None)
                 for group, index, param in _each(members, self._averaged, indices)
-                if (may_rest or grads[index] is None) and _has_average(param, states) and index not in early
+                if (is_last if grads[index] is None else may_rest)
+                and _has_average(param, states)
+                and index not in early
             }
             _count(inputs.settings, actions.skips() if left else None, left.values(), states)
         self._seen = None if inputs.has_new_average else self._seen
-        if inputs.only is None and (seen := (members, len(states))) != self._seen:
+        if is_last and (seen := (members, len(states))) != self._seen:
             self._agree(inputs.settings, members, states)
             self._seen = seen
 

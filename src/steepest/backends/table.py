@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import torch
 
+from steepest.backends.quantized_grads import SCALES
 from steepest.trace.graph import Buffer, Level
 from steepest.trace.passes import Pass, kept_with_pass
 
@@ -36,11 +37,16 @@ class Axis(NamedTuple):
     values: int  # how many reduced ones there are
 
 
+def addressed(buffers: Sequence[Buffer]) -> list[Buffer]:
+    """Those that have their addresses in a record. The gradient's is in the head, and leads to that of its scales."""
+    return [buffer for buffer in buffers[1:] if buffer != SCALES]
+
+
 class Fields:
-    """Where a record of `pass_` has what. The gradient has its address in the head."""
+    """Where a record of `pass_` has what."""
 
     def __init__(self, pass_: Pass) -> None:
-        self.addresses = {buffer: ADDRESSES + index for index, buffer in enumerate(pass_.buffers[1:])}
+        self.addresses = {buffer: ADDRESSES + index for index, buffer in enumerate(addressed(pass_.buffers))}
         fields = itertools.count(ADDRESSES + len(self.addresses))
         self.dims = [(next(fields), next(fields)) for _ in range(pass_.dims)]  # length and stride, the last one first
         axes = REDUCED_DIMS if pass_.needs_shape else ()

@@ -9,9 +9,8 @@ import torch
 
 from steepest import internals
 from steepest.backends.sparse_rows import SparseRows
-from steepest.compiler.operands import Operands
+from steepest.compiler.operands import Operands, by_names
 from steepest.compiler.tracing import Settings
-from steepest.formats.entries import GRAD, PARAM
 from steepest.trace.graph import Value
 
 
@@ -32,7 +31,7 @@ class Inputs:
         settings: Of each group.
     """
 
-    only: int | None = None  # the index of the one parameter that is to be stepped
+    only: range | None = None  # the indices of the parameters that are to be stepped, if not all
     overwrites = True  # whether `store` does
 
     def __init__(
@@ -54,7 +53,7 @@ class Inputs:
     @property
     def indices(self) -> range:
         """Those that may have a gradient."""
-        return range(len(self.params)) if self.only is None else range(self.only, self.only + 1)
+        return range(len(self.params)) if self.only is None else self.only
 
     @classmethod
     def of(cls, operands: Sequence[Operands], settings: Sequence[Settings] = ()) -> "Inputs":
@@ -78,7 +77,7 @@ class Inputs:
         if index in self.operands:
             return self.operands[index].tensors()
         state = self.states[index] if self.owners is self.params else self._states_by_id[id(self.params[index])]
-        return {**state, GRAD: self.grads[index], PARAM: self.params[index]}
+        return by_names(self.grads[index], self.params[index], state)
 
     def store(self, index: int | None, targets: Mapping[str, torch.Tensor], values: Mapping[str, torch.Tensor]) -> None:
         """Take new values that were not computed in place. `index` is None for the shared slots."""

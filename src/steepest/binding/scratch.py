@@ -33,7 +33,7 @@ class BatchTable:
         self._geometries = [record.geometry for record in records.values() if record.geometry]
         self.must_wait = program.must_wait(any(geometry.is_sharded for geometry in self._geometries))
         heads = [(record.size, 0, starts[record.group], record.seed) for record in records.values()]
-        own = addresses.take(list(records), 0)[:, : len(program.buffers) - 1]
+        own = addresses.take(list(records), 0)[:, : len(addressed := table.addressed(program.buffers))]
         if program.is_elementwise:
             dims = [[np.ravel(geometry.dims) for geometry in self._geometries]] if self._geometries else []
             fields = np.concatenate((heads, own, *dims), 1, dtype=np.int64)
@@ -50,7 +50,7 @@ class BatchTable:
         self._offsets = dict(zip([x.name for x in buffers], offsets + (sizes.cumsum(1) - sizes).T, strict=True))
 
         found = {name: self.memory.data_ptr() + 8 * offsets for name, offsets in self._offsets.items()}
-        found |= dict(zip([buffer.name for buffer in program.buffers[1:]], own.T, strict=True))
+        found |= dict(zip([buffer.name for buffer in addressed], own.T, strict=True))
         launches, firsts = [], np.array(heads, np.int64)[:, table.HYPERPARAMETERS :]
         for pass_ in program.passes:
             fields = np.array([geometry.record(pass_) for geometry in distinct], np.int64)[kinds]

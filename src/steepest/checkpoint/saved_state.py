@@ -76,7 +76,7 @@ def _can_be_switched_off(rule: Rule, slot: str) -> bool:
     values, all_slots = fields.of(rule), rule.slots().keys()
     switches = [name for name, value in values.items() if isinstance(value, int | float | torch.Tensor)]
     for name in switches:
-        with contextlib.suppress(ZeroDivisionError):  # then 0 is out of range
+        with contextlib.suppress(ZeroDivisionError, ValueError):  # then 0 is out of range
             slots = fields.unchecked(type(rule), values | {name: 0}).slots().keys()
             if slot not in slots and slots < all_slots:
                 return True

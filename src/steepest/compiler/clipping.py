@@ -76,6 +76,12 @@ class Clipping:
         return self.clip_by == "tensor" and self.needs_norm
 
     @property
+    def needs_all(self) -> bool:
+        """Whether a parameter's step depends on the others' gradients. An infinite limit only asks for their norm."""
+        is_unlimited = isinstance(self.max_grad_norm, float) and self.max_grad_norm == math.inf
+        return self.needs_norm and not self.by_tensor and (self.may_skip or not is_unlimited)
+
+    @property
     def may_skip(self) -> bool:
         return self.skip_nonfinite or self.loss_scaled or self.skip_above is not None
 

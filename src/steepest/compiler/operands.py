@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from steepest.backends import quantized_grads
 from steepest.formats.entries import GRAD, PARAM
 from steepest.trace.graph import AXES, NIBBLES, Level
 
@@ -80,7 +81,7 @@ class Operands(NamedTuple):
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """By the buffers' names."""
-        return {GRAD: self.grad, PARAM: self.param, **self.state}
+        return by_names(self.grad, self.param, self.state)
 
     def whole_shape(self) -> tuple[int, ...]:
         return tuple(self.shard.shape if self.shard else self.param.shape)
@@ -88,3 +89,9 @@ class Operands(NamedTuple):
     def size(self) -> int:
         """How many real numbers the parameter has."""
         return self.param.numel() * (1 + self.param.is_complex())
+
+
+def by_names(grad: torch.Tensor, param: torch.Tensor, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """In the order of a program's buffers."""
+    scales = {quantized_grads.SCALES.name: quantized_grads.scales_of(grad)} if grad.dtype == torch.int8 else {}
+    return {GRAD: grad, PARAM: param, **state, **scales}

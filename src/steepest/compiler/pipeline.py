@@ -7,6 +7,8 @@ from typing import cast
 import torch
 
 from steepest import ops
+from steepest.backends import quantized_grads
+from steepest.backends.quantized_grads import SCALES
 from steepest.compiler.clipping import Clipping, GradSummary
 from steepest.formats import average, codecs, rounding
 from steepest.formats.entries import EMA, GRAD, MOVED, PARAM, RESIDUAL, STEP, Form, SlotSpec, Table
@@ -37,6 +39,7 @@ class Pipeline:
     lazy: bool
     ema_warmup: bool
     maximize: bool
+    grad_dtype: torch.dtype | None
     by_rows: bool = False  # whether it runs on looked-up rows, whose average has caught up already
     by_blocks: bool = False  # whether the gradient -0.0 marks an element that only shares a block with looked-up ones
 
@@ -52,6 +55,7 @@ class Pipeline:
         lazy: bool = False,
         ema_warmup: bool = True,
         maximize: bool = False,
+        grad_dtype: torch.dtype | None = None,
     ) -> "Pipeline":
         """`skippable`: whether the state may come from a step that was skipped."""
         declared = _slots(rule).items()
@@ -62,7 +66,7 @@ class Pipeline:
         first_values = tuple([(name, slot.init) for name, slot in declared if skippable and _declares_number(slot)])
         copies = tuple([(name, slot.until or MOVED) for name, slot in declared if slot.copies_weights])
         storage, switches = (state_dtype, rounding, bool(differentiable)), (lazy, bool(ema_warmup), bool(maximize))
-        return Pipeline(rule, table, clipping, ema_decay, *storage, first_values, copies, *switches)
+        return Pipeline(rule, table, clipping, ema_decay, *storage, first_values, copies, *switches, grad_dtype)
 
     def slots(self) -> Mapping[str, Slot]:
         return _slots(self.rule)
@@ -80,10 +84,8 @@ class Pipeline:
         return self.with_table(Table.of(tuple(slots), self.table.averaged))
 
     def with_table(self, table: Table) -> "Pipeline":
-        storage = self.state_dtype, self.rounding, self.differentiable
-        switches = self.lazy, self.ema_warmup, self.maximize, self.by_rows, self.by_blocks
-        firsts = self.first_values, self.copies
-        return Pipeline(self.rule, table, self.clipping, self.ema_decay, *storage, *firsts, *switches)
+        values: list[Value] = [table if name == "table" else getattr(self, name) for name in _FIELDS]
+        return Pipeline(*values)
 
     def shape(self, key: str, part: Sequence[int], whole: Sequence[int]) -> tuple[int, ...]:
         """Of a plain entry, for a parameter of which this rank has `part`. Every rank has all of an opaque one."""
@@ -99,6 +101,8 @@ class Pipeline:
         return entry.level if entry else Level.ELEMENT
 
     def buffer(self, key: str, dtype: torch.dtype) -> Buffer:
+        if key == SCALES.name:
+            return SCALES
         entry = self.table.entries.get(key)
         return Buffer(key, dtype, entry.level, entry.every) if entry else Buffer(key, dtype, Level.ELEMENT)
 
@@ -109,7 +113,8 @@ class Pipeline:
         param, step = old[PARAM], old[STEP] + 1
         if RESIDUAL in old:
             param = rounding.join_weight(param, old[RESIDUAL], old[PARAM].detail.dtype)
-        grad = self._gradient(old[GRAD], decision.factor, forms, arithmetic_dtype(old[PARAM].detail.dtype))
+        given = quantized_grads.decode(old[GRAD], old[SCALES.name]) if SCALES.name in old else old[GRAD]
+        grad = self._gradient(given, decision.factor, forms, arithmetic_dtype(old[PARAM].detail.dtype))
         state = {slot.name: _decoded(form, old) for slot, form in forms.items()}
         for slot, form in forms.items():
             if divisor := form[0].divisor:
@@ -123,7 +128,7 @@ class Pipeline:
             idle = (old[GRAD] == 0) & (1 / old[GRAD] < 0)
             new_param = ops.where(idle, param, new_param)
             slots = self._spared(idle, state, slots)
-        noise = Noise(graph.seed(), step, graph.index(), old[GRAD])
+        noise = Noise(graph.seed(), step, graph.index(), given)
         stored = self._encoded(new_param, slots, forms, old, noise, idle)
         return {STEP: step, **self._averaged(old), **stored}, decision.skipped
 
@@ -207,6 +212,9 @@ class Pipeline:
         else:
             new[PARAM] = param if self.rounding == "nearest" else rounded(PARAM, param)
         return new
+
+
+_FIELDS = tuple(Pipeline.__dataclass_fields__)  # Dynamo cannot follow `dataclasses.replace`
 
 
 def arithmetic_dtype(param: torch.dtype) -> torch.dtype:

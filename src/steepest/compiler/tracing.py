@@ -52,7 +52,7 @@ class Settings:
         self.hyperparameters: list[Value] = []
         self.kernel_key = fields.split(pipeline, self.hyperparameters)
         self.clipping, self.differentiable = pipeline.clipping, pipeline.differentiable
-        self.table = pipeline.table
+        self.table, self.grad_dtype = pipeline.table, pipeline.grad_dtype
         self._pipeline: Pipeline | None = pipeline
         self._zeros: list[bool] | None = None
         self._traces: dict[Hashable, _Traces] = {}

@@ -69,11 +69,14 @@ class Ranks:
             torch.distributed.all_reduce(values, group=group)
 
 
-def whole_norms(params: Sequence[Any], norms: Mapping[int, torch.Tensor]) -> dict[int, torch.Tensor]:
-    """By index, the norm of each whole gradient, from that of this rank's part."""
+def whole_norms(
+    params: Sequence[Any], norms: Mapping[int, torch.Tensor], among: range | None = None
+) -> dict[int, torch.Tensor]:
+    """By index, the norm of each whole gradient, from that of this rank's part. All are `among` those indices."""
     wholes, by_cuts = dict(norms), defaultdict(list)
-    for index in shards.sharded_indices(params):  # with a gradient or not, so that every rank makes the same calls
-        by_cuts[tuple(shards.Shard(params[index]).groups().values())].append(index)
+    for index in among or range(len(params)):  # with a gradient or not, so that every rank makes the same calls
+        if shards.is_sharded(params[index]):
+            by_cuts[tuple(shards.Shard(params[index]).groups().values())].append(index)
     for groups, indices in by_cuts.items():
         device = torch.device(params[indices[0]].device_mesh.device_type)
         squares = torch.stack([moved(norms.get(index, torch.zeros(())), device) for index in indices]).square()

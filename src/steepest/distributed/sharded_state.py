@@ -34,7 +34,7 @@ def to_local(name: str, param: Any, state: Mapping[str, Any], table: Table) -> M
     for key, value in _without_foreign_blocks(name, param, state, table).items():
         entry = table.entries[key]
         if entry.every > 1 and param.ndim and isinstance(value, torch.Tensor) and _is_foreign(param, entry, value):
-            has_all = value.shape == param.shape  # which its check refuses
+            has_all = value.shape == param.shape and param.numel() > 1  # which its check refuses
             entries[key] = value if has_all else _own_samples(name, param, entry, _whole(value))
             continue
         level = table.entries[key].level if is_sharded(param) and isinstance(value, torch.Tensor) else None

@@ -31,8 +31,8 @@ def confirmed(
     """For those of these indices that are like another: the other's record, and its description for the guard."""
     likely = {}
     for index, known in caches.items():
-        param = inputs.params[index]
-        if (key := (param.shape, param.dtype, param.is_contiguous(), param.is_cpu)) not in known:
+        param, grad = inputs.params[index], inputs.grads[index]
+        if (key := (param.shape, param.dtype, grad.dtype, param.is_contiguous(), param.is_cpu)) not in known:
             record = check(operands := inputs.checked(index))
             # What a whole function returns may depend on the hyperparameters, which the key does not have.
             if (

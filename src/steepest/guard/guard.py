@@ -18,7 +18,8 @@ from steepest.guard.records import RecordField, ScanField, Status, TensorField
 from steepest.tensors import layout
 
 Scan = Callable[..., None]
-_ONLY, _CHANGED_COUNT, _MOVED = int(ScanField.ONLY), int(ScanField.CHANGED_COUNT), int(ScanField.MOVED)
+_START, _STOP = int(ScanField.START), int(ScanField.STOP)
+_CHANGED_COUNT, _MOVED = int(ScanField.CHANGED_COUNT), int(ScanField.MOVED)
 _KNOWN, _STATE_INDEX = int(Status.KNOWN), int(RecordField.STATE_INDEX)  # NumPy is slow to take an enum
 _USUAL_TENSORS, _USUAL_NDIM = 5, 2  # the records grow if a parameter has more
 _keys: dict[int, str] = {}  # of all states, by their ids, which the records hold
@@ -106,7 +107,7 @@ class Guard:
             indices = inputs.indices
             self.grad_addresses[indices.start : indices.stop] = 0
             return [index for index in indices if inputs.grads[index] is not None and not self._accept(index, inputs)]
-        job[_ONLY] = -1 if inputs.only is None else inputs.only
+        job[_START], job[_STOP] = (0, sys.maxsize) if inputs.only is None else (inputs.only.start, inputs.only.stop)
         held, stepped = inputs.accepted_state, inputs.accepted_params
         self._native(self._job_address, inputs.params, inputs.grads, inputs.owners, inputs.states, held, stepped)
         return self._changed[: job[_CHANGED_COUNT]].tolist() if job[_CHANGED_COUNT] else []

@@ -7,7 +7,8 @@ class ScanField(enum.IntEnum):
     """The words that a scan is given, and that it answers in."""
 
     LEARNING = 0  # 1: record the records marked NEW. 0: compare those that are KNOWN
-    ONLY = enum.auto()  # the one index to look at, or -1 for all
+    START = enum.auto()  # of the indices to look at
+    STOP = enum.auto()
     RECORDS = enum.auto()  # the address of the `RecordField`s
     TENSORS = enum.auto()  # the address of the `TensorField`s: of a gradient, its parameter and then the state
     TENSORS_IN_RECORD = enum.auto()

@@ -135,9 +135,8 @@ def _scan(f: Function) -> None:
     addresses = f.load(PTR, job, ScanField.GRADS)
     comparing = f.binary("icmp eq", f.load(I64, job, ScanField.LEARNING), 0)
     f.store(constant(I64, 0), job, ScanField.CHANGED_COUNT)
-    only, count = f.load(I64, job, ScanField.ONLY), f.external(I64, "PyList_Size", grads)
-    stop = f.select(f.binary("icmp slt", only, 0), count, f.minimum(f.binary("add", only, 1), count))
-    with f.loop(f.maximum(only, constant(I64, 0)), stop) as index:
+    stop = f.minimum(f.load(I64, job, ScanField.STOP), f.external(I64, "PyList_Size", grads))
+    with f.loop(f.load(I64, job, ScanField.START), stop) as index:
         with f.when(comparing):
             f.store(constant(I64, 0), addresses, index)
         grad = f.cast("ptrtoint", f.external(PTR, "PyList_GetItem", grads, index), "i64")

@@ -1,5 +1,6 @@
 """Our optimizers in Hugging Face's `Trainer`, and in those that derive from it."""
 
+import contextlib
 import copy
 import functools
 import math
@@ -11,7 +12,7 @@ from transformers import TrainerCallback
 
 from steepest.integrations.averages import Averages
 from steepest.integrations.building import arguments_of, build
-from steepest.optim import registry
+from steepest.optim import backward, registry
 from steepest.optim.optimizer import Optimizer
 from steepest.reading.table import Roles, listed
 from steepest.settings import parsing
@@ -30,7 +31,9 @@ _REFUSED = {
 _KEPT_ON_RESUME = (*OF_ALL_GROUPS, "ema_decay", "ema_warmup")
 
 
-def attach(trainer: Any, name: str = "adamw", *, roles: Roles | None = None, **options: Any) -> Optimizer:
+def attach(
+    trainer: Any, name: str = "adamw", *, roles: Roles | None = None, in_backward: bool = False, **options: Any
+) -> Optimizer:
     """Give a `Trainer` one of our optimizers, before `train()`, and return that.
 
     The step clips, and the trainer logs that norm without taking its own. With `ema_decay` or Schedule-Free,
@@ -42,6 +45,8 @@ def attach(trainer: Any, name: str = "adamw", *, roles: Roles | None = None, **o
         name: As for `steepest.create`.
         roles: A `steepest.roles` of `trainer.model`, with your overrides. It then says what is decayed, in place of
             the trainer, and what Muon takes.
+        in_backward: `step_in_backward` for the length of `train()`, with the trainer's accumulation. That cannot clip
+            by the model's norm: pass `clip_by="tensor"`, or set the trainer's `max_grad_norm` to 0.
         **options: Arguments of the optimizer. They override the trainer's.
     """
     for attribute, cause in _REFUSED.items():
@@ -58,11 +63,14 @@ def attach(trainer: Any, name: str = "adamw", *, roles: Roles | None = None, **o
     # Without clipping the trainer still logs the norm.
     options["max_grad_norm"] = options.get("max_grad_norm", max(args.max_grad_norm, 0)) or math.inf
     optimizer = build(cls, roles or trainer.model, _groups(trainer, roles, adams["weight_decay"]), adams, options)
+    if in_backward := parsing.parsed(in_backward):
+        backward.check(optimizer)
     if earlier:
         earlier.detach()
         trainer.remove_callback(earlier)
     kept = {key: options[key] for key in _KEPT_ON_RESUME if key in options}
-    trainer.callback_handler.callbacks.insert(0, _Attachment(trainer, optimizer, kept))  # before any that evaluates
+    attachment = _Attachment(trainer, optimizer, kept, in_backward)
+    trainer.callback_handler.callbacks.insert(0, attachment)  # before any that evaluates
     trainer.optimizer = optimizer
     return optimizer
 
@@ -85,12 +93,14 @@ def _groups(trainer: Any, roles: Roles | None, weight_decay: float) -> list[Grou
 class _Attachment(TrainerCallback):  # type: ignore[misc]
     """All that `attach` changes in a trainer. `kept` has the options that no checkpoint changes."""
 
-    def __init__(self, trainer: Any, optimizer: Optimizer, kept: Group) -> None:
+    def __init__(self, trainer: Any, optimizer: Optimizer, kept: Group, in_backward: bool) -> None:
         self._trainer, self._optimizer, self._kept = trainer, optimizer, kept
         self.args, self.is_attached = trainer.args, True
         self._averages = Averages(trainer.model, optimizer)
         changes = {name: self._on_the_average(getattr(trainer, name)) for name in ("evaluate", "predict", "save_model")}
         changes["log"] = functools.partial(self._log, trainer.log)
+        self._in_backward, self._training = in_backward, contextlib.ExitStack()
+        changes["train"] = self._within_training(trainer.train)
         if hasattr(trainer, "_clip_grad_norm") and hasattr(trainer, "_get_grad_norm"):
             changes["_clip_grad_norm"] = changes["_get_grad_norm"] = lambda *_, **__: None
         else:
@@ -126,10 +136,22 @@ class _Attachment(TrainerCallback):  # type: ignore[misc]
                 f"{listed(missing)} would not be trained, having been added or unfrozen after attach: "
                 "set trainer.optimizer = None, and call attach again"
             )
+        if self._in_backward:
+            self._training.close()  # a smaller batch may be tried
+            passes = self._trainer.args.gradient_accumulation_steps
+            self._training.enter_context(backward.step_in_backward(optimizer, passes))
 
     def on_train_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         if self.is_attached and args.load_best_model_at_end and state.best_model_checkpoint is not None:
             self._averages.restart()  # however this version has loaded it
+
+    def _within_training(self, train: Callable[..., Any]) -> Any:
+        @functools.wraps(train)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with self._training:
+                return train(*args, **kwargs)
+
+        return wrapper
 
     def _on_the_average(self, method: Callable[..., Any]) -> Any:
         @functools.wraps(method)

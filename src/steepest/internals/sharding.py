@@ -17,6 +17,10 @@ def local(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def set_local(tensor: Any, part: torch.Tensor) -> None:
+    tensor._local_tensor = part
+
+
 def lie_alike(param: Any, other: Any) -> bool:
     """Whether `other` is cut just as the sharded `param` is."""
     own, spec = param._spec, getattr(other, "_spec", None)
@@ -76,6 +80,15 @@ def reshard(params: Collection[torch.Tensor]) -> None:
     for wrapper in {fsdp1_wrapper(param) for param in params if is_flattened(param)} - {None}:
         if wrapper._is_root is not None:  # else it has had no forward pass
             fsdp._runtime_utils._reshard(wrapper, wrapper._handle, True)
+
+
+def of_fsdp2() -> set[int]:
+    """The ids of the parameters whose gradients FSDP2 reduces."""
+    module = sys.modules.get("torch.distributed._composable_state")
+    groups: list[Any] = []
+    for state in [each() for each in module._module_state_mapping.values()] if module else ():
+        groups += getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+    return {id(each.sharded_param) for group in groups if group for each in group.fsdp_params}
 
 
 def group_of_zero() -> Any:

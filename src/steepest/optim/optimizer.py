@@ -17,16 +17,26 @@ from steepest.distributed import fsdp, shards
 from steepest.distributed.ranks import Ranks
 from steepest.distributed.replicas import check_has_work
 from steepest.formats.entries import TRAINING_WEIGHTS
+from steepest.gradients import holding
 from steepest.internals import sharding
 from steepest.optim import explain
 from steepest.optim.evaluation import Evaluation
 from steepest.optim.group_reader import MissingSetting
+from steepest.optim.hooks import Hooks
 from steepest.optim.report import StepReport
 from steepest.optim.stepper import Stepper
 from steepest.rules import Rule
 from steepest.runtime import norms, routing
 from steepest.settings import arguments, learning_rates, options, parsing
-from steepest.settings.groups import check_effects, check_groups, clipping_of, named_params, pipeline_of, warn_of_typos
+from steepest.settings.groups import (
+    check_effects,
+    check_groups,
+    clipping_of,
+    grad_dtype_of,
+    named_params,
+    pipeline_of,
+    warn_of_typos,
+)
 from steepest.settings.options import Group
 from steepest.tensors.devices import moved
 from steepest.trace.graph import Value
@@ -72,6 +82,8 @@ class Optimizer(Evaluation):
         ema_warmup (bool): At step t, the average's decay is `min(ema_decay, (1 + t) / (10 + t))`. On by default.
         state_dtype (torch.dtype | None): `torch.float32`, `torch.bfloat16`, `torch.int8` or `torch.int4`. By default
             the parameter's, but float32 for float16.
+        grad_dtype (torch.dtype | None): `torch.int8`: hold each gradient of 4,096 elements or more in 8 bits, from the
+            moment that it arrives. `p.grad` still reads, and takes writes, as one of the parameter's dtype.
         rounding (str): Of 16-bit weights: `"stochastic"`, the default; `"nearest"`; or `"compensated"`, which keeps
             16 more bits of each in the state.
         lazy (bool): Take sparse gradients, and leave the rows that they lack alone: no decay or momentum.
@@ -150,6 +162,17 @@ class Optimizer(Evaluation):
         saved_inside = [x for x in self._params() if TRAINING_WEIGHTS in self.state.get(x, ()) and x not in shown]
         if weights := {param: self.state[param].pop(TRAINING_WEIGHTS) for param in saved_inside}:
             self._stepper.resumed = swapping.Resumed(weights, self._evaluated())
+        self._follow_gradients()
+
+    def _follow_gradients(self) -> None:
+        if self._stepper.hooks:
+            self._stepper.hooks.follow()
+        elif any(grad_dtype_of(self._stepper.algorithm.rule, group) for group in self.param_groups):
+            self._stepper.hooks = Hooks(self)
+
+    def _check_has_grads(self, caller: str) -> None:
+        if self._stepper.hooks and self._stepper.hooks.listener:
+            self._stepper.hooks.listener.check_has_grads(self._params(), caller)
 
     def _groups(self) -> list[Group]:
         """`param_groups`. Those that were assigned, such as torch's, first get the settings that they lack."""
@@ -196,6 +219,8 @@ class Optimizer(Evaluation):
             param_group[MODE] = all(group.get(MODE, True) for group in self.param_groups)
         learning_rates.remember(param_group)
         self._requested = self._requested | requested
+        if grad_dtype_of(algorithm.rule, param_group):
+            self._follow_gradients()
 
     def _complete(self, group: Group) -> None:
         """Of a new group, before it gets the defaults."""
@@ -232,6 +257,16 @@ class Optimizer(Evaluation):
             except MissingSetting:
                 self._stepper.step(self._as_stepped(self._groups()), self.state, loss_scale, found_inf)
             self._after_step()
+            if self._stepper.hooks:
+                self._stepper.hooks.restart(has_stepped=True)
+            elif self._stepper.plan.is_quantized:  # a group has been edited
+                self._follow_gradients()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As torch's. Under `step_in_backward`, the count of backward passes starts again."""
+        super().zero_grad(set_to_none)
+        if self._stepper.hooks:
+            _restart_outside_graph(self._stepper)
 
     def _as_stepped(self, groups: list[Group]) -> list[Group]:
         """For a class that steps some of a group's parameters with other settings."""
@@ -264,19 +299,21 @@ class Optimizer(Evaluation):
     @torch.no_grad()
     def grad_norm(self) -> torch.Tensor:
         """The L2 norm of all the gradients as they are now, summed in float64. With shards, every rank must call it."""
+        self._check_has_grads("grad_norm()")
         params = self._params()
         ranks = Ranks.of(params, self._stepper.norm_group)
         fsdp.check_has_norm(params, ranks is not None)
         buckets: list[list[torch.Tensor]] = [[] for _ in range(ranks.buckets if ranks else 1)]
         for param in params:
             if (grad := param.grad) is not None:
-                buckets[ranks.bucket(param) if ranks else 0].append(shards.local_grad(param, grad))
+                buckets[ranks.bucket(param) if ranks else 0].append(holding.stored(shards.local_grad(param, grad)))
         found = [norms.norm(grads, self._stepper.backend) for grads in buckets]
         return ranks.total(found) if ranks else found[0]
 
     @torch.no_grad()
     def scale_grads(self, c: Value) -> None:
         """Multiply every gradient by `c`, in place."""
+        self._check_has_grads("scale_grads()")
         grads = [param.grad for _, _, param in named_params(self.param_groups) if param.grad is not None]
         for grad in map(sharding.local, {id(grad): grad for grad in grads}.values()):
             grad.mul_(moved(c.reshape(()), grad.device) if isinstance(c, torch.Tensor) else c)
@@ -325,3 +362,4 @@ class Optimizer(Evaluation):
 
 
 _update_outside_graph = internals.outside_dynamo(Optimizer._update)
+_restart_outside_graph = internals.outside_dynamo(Stepper.restart)

@@ -62,8 +62,6 @@ def report_of(steps: Sequence[GradStatistics], params: Sequence[Any]) -> StepRep
 
 
 def _by_parameter(steps: Sequence[GradStatistics], params: Sequence[Any]) -> dict[torch.Tensor, torch.Tensor]:
-    found: dict[torch.Tensor, torch.Tensor] = {}
-    for statistics in steps:
-        norms = statistics.norms() if statistics.clipping.by_tensor else whole_norms(params, statistics.norms())
-        found |= {params[index]: norm for index, norm in norms.items()}
-    return found
+    norms = {index: norm for statistics in steps for index, norm in statistics.norms().items()}
+    norms = norms if steps[0].clipping.by_tensor else whole_norms(params, norms)
+    return {params[index]: norms[index] for index in sorted(norms)}

@@ -15,12 +15,15 @@ from steepest.binding.launcher import Route
 from steepest.checkpoint.template import Template
 from steepest.compiler.operands import Axis
 from steepest.distributed.replicas import check_agreement
+from steepest.gradients import holding
 from steepest.optim.group_reader import GroupReader
+from steepest.optim.hooks import Hooks
 from steepest.optim.report import StepReport, report_of
 from steepest.rules import Rule, Wrapper
 from steepest.runtime.actions import Actions
-from steepest.runtime.group_inputs import GroupInputs, Members, StaleMembers
+from steepest.runtime.group_inputs import Early, GroupInputs, Members, StaleMembers
 from steepest.runtime.plan import Plan
+from steepest.runtime.statistics import GradStatistics
 from steepest.settings.algorithm import Algorithm
 from steepest.settings.options import Group
 from steepest.trace.graph import Value
@@ -41,7 +44,7 @@ class Stepper:
     ) -> None:
         self.algorithm = Algorithm(rule, wrappers)
         self.backend, self.norm_group, self.replica_group = backend, norm_group, replica_group
-        self.in_backward = False
+        self.hooks: Hooks | None = None  # where `grad_dtype` or `step_in_backward` needs them
         self.averaging = False  # inside ema_weights()
         self.resumed: Resumed | None = None  # until the first step after a checkpoint that was saved there
         self.resting: Resting | None = Resting()  # None: no group had an average at the last step
@@ -49,8 +52,9 @@ class Stepper:
         self.lock = threading.RLock()  # a plan's tables serve one step at a time
         self.plan = Plan(backend, warned=set(), replicas=None if replica_group is None else Axis(replica_group))
         self._groups: list[Group] = []  # as they were last read
-        self._early: dict[int, Actions] = {}  # by index, those of the step under way that ran in the backward pass
-        self._last: tuple[dict[int, Actions], Actions | None, list[Any]] = {}, None, []  # the others too, and for whom
+        self._stepped: set[int] = set()  # the indices that have taken the step under way, in the backward pass
+        self._early: list[GradStatistics] = []  # what was found of their gradients
+        self._last: tuple[list[GradStatistics], Actions | None, list[Any]] = [], None, []  # the rest too, and for whom
         self._reset()
         _steppers.add(self)
 
@@ -69,15 +73,15 @@ class Stepper:
         states: dict[Any, Any],
         loss_scale: Value = None,
         found_inf: Value = None,
-        only: torch.Tensor | None = None,
+        early: Early | None = None,
     ) -> None:
-        """The caller holds the lock. For `only` one parameter, it reads `groups` only if they are another list."""
+        """The caller holds the lock. For an `early` part of a step, it reads `groups` only if they are another list."""
         if torch.is_inference_mode_enabled() and not any(p.is_inference() for each in groups for p in each["params"]):
             with torch.inference_mode(False), torch.no_grad():  # what it makes must serve later steps too
-                return self.step(groups, states, loss_scale, found_inf, only)
+                return self.step(groups, states, loss_scale, found_inf, early)
         grad_mode, members, plan = torch.is_grad_enabled(), self._members, self.plan
         try:
-            if only is None or members is None or groups is not self._groups:
+            if early is None or members is None or groups is not self._groups:
                 self._reader.read(groups, loss_scale is not None or found_inf is not None)
                 members, self._groups = self._current_members(groups), groups
                 if self.resting or plan.is_averaged:
@@ -86,19 +90,22 @@ class Stepper:
                     self.resting = resting if plan.is_averaged else None
             if self.replica_group is not None:
                 check_agreement(self.replica_group, members.params)
-            inputs = GroupInputs(members, groups, states, plan.settings, only)
+            inputs = GroupInputs(members, groups, states, plan.settings, early)
+            if plan.is_quantized:
+                holding.unwrap(inputs, members.group)
             if plan.clipping.loss_scaled:
                 inputs.shared[1:] = 1.0 if loss_scale is None else loss_scale, 0.0 if found_inf is None else found_inf
             actions = plan.step(inputs)
             if self.resting:
-                self.resting.after_step(actions, members, states, inputs, self._early)
-            if inputs.only is not None:
-                self._early[inputs.only] = actions
+                self.resting.after_step(actions, members, states, inputs, self._stepped)
+            if early:
+                self._stepped.update(early[1])
+                self._early += [actions.statistics()] if plan.clipping.needs_norm else []
             else:
-                self._last, self._early = (self._early, actions, members.params), {}
+                self._last, self._early, self._stepped = (self._early, actions, members.params), [], set()
         except StaleMembers:
             self._reset()
-            self.step(groups, states, loss_scale, found_inf, only)
+            self.step(groups, states, loss_scale, found_inf, early)
         except BaseException:  # the plan may be half patched
             torch.set_grad_enabled(grad_mode)  # an interrupt can come between a `with` and its block
             self._reset()
@@ -127,9 +134,16 @@ class Stepper:
     def report(self) -> StepReport:
         with self.lock:
             early, last, params = self._last
-            if self._early and self._members:  # a step is under way
+            if self._stepped and self._members:  # a step is under way
                 early, last, params = self._early, None, self._members.params
-            return report_of([each.statistics() for each in (*map(early.get, sorted(early)), last) if each], params)
+            return report_of([*early, *([last.statistics()] if last else [])], params)
+
+    def restart(self) -> None:
+        """After `zero_grad()`. A step that has begun in the backward pass ends here."""
+        if self.hooks:
+            self.hooks.restart(has_stepped=False)
+        if self._stepped and self._members:
+            self._last, self._early, self._stepped = (self._early, None, self._members.params), [], set()
 
 
 def _after_fork() -> None:

@@ -27,6 +27,7 @@ _POLAR_EXPRESS = (  # Amsel et al., 2025, arXiv:2505.16932, Algorithm 1
 )
 _POLAR_EXPRESS_END, _POLAR_EXPRESS_MARGIN = (1.875, -1.25, 0.375), 1.01
 _LAUNCH_BOUND = 256  # below this side a GPU counts products, and the Gram matrix needs more of them
+_TINY = 16  # up to this side, how a CPU rounds a product would depend on the size of its batch
 _STRIP, _MOST_STRIPS = 192, 4  # of a symmetric product. Narrower ones are multiplied less efficiently
 
 
@@ -64,7 +65,8 @@ def _with_margin(triple: Triple) -> Triple:
 def orthogonalized(matrices: Tensor, steps: Sequence[Triple], eps: Value) -> Tensor:
     """Each of a batch of matrices after those steps, from a Frobenius norm of 1."""
     dtype, is_on_gram = _method(matrices)
-    x = matrices.squeeze(0)  # a lone matrix is multiplied with fewer copies than a batch of one
+    # A lone matrix is multiplied with fewer copies than a batch of one.
+    x = matrices.squeeze(0) if min(matrices.shape[1:]) > _TINY else matrices
     is_turned = x.is_cpu and dtype.itemsize == 2 and x.shape[-2] > x.shape[-1]  # wide, it is multiplied faster
     x = ((x.mT if is_turned else x) / ops.maximum(_norms(x), eps)).to(dtype, memory_format=torch.contiguous_format)
     # Rounding gives the Gram matrix negative eigenvalues, which grow. So it is taken anew after 2 steps, then each 3.
@@ -92,7 +94,7 @@ def _method(matrices: Tensor) -> tuple[torch.dtype, bool]:
     if matrices.is_cuda:
         has_gain = is_oblong and short >= _LAUNCH_BOUND and not matrices.requires_grad  # which float16 could overflow
         return (torch.float16, True) if has_gain else (torch.bfloat16, False)
-    if matrices.is_cpu and _cpu_multiplies_bfloat16():
+    if matrices.is_cpu and short > _TINY and _cpu_multiplies_bfloat16():
         return torch.bfloat16, False
     return torch.float32, is_oblong and matrices.is_cpu and _cpu_multiplies_float32()
 

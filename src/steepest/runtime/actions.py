@@ -68,7 +68,8 @@ class Actions:
         self._done = dict.fromkeys(batches, 0)  # how many of its program's parts each has in the list
         waiting = [batch for batch in batches if batch.must_wait]
         self._rounds = list(owners.deal(waiting, layout.spread)) if waiting else []
-        programs = _outlines(layout, inputs) if layout.ranks else {i: x.program for x in waiting for i in x.indices}
+        programs = {index: batch.program for batch in waiting for index in batch.indices}
+        programs = _outlines(layout.ranks.params, layout, inputs) if layout.ranks else programs
         all_reduces: list[AllReduce] = [*ShardReduction.all_of(programs, layout.ranks, waiting)] if layout.ranks else []
         if shared := SharedSlots.of(programs, layout.groups, layout.ranks, waiting, inputs):
             self._list.append(functools.partial(shared.begin, launchers))
@@ -159,7 +160,9 @@ class Actions:
             norms = [total_norm([each.norm() for each in launchers if each.bucket == bucket]) for bucket in buckets]
             inputs.shared[0] = ranks.total(norms) if ranks else norms[0]
         self._summary = GradSummary(*inputs.shared)
-        wholes = whole_norms(ranks.params, self.statistics().scaled_norms()) if ranks and clipping.by_tensor else None
+        wholes = None
+        if ranks and clipping.by_tensor:
+            wholes = whole_norms(ranks.params, self.statistics().scaled_norms(), inputs.indices)
         for launcher in launchers:
             launcher.share(_SUMMARY[not clipping.needs_norm : None if clipping.loss_scaled else 1], inputs)
             if wholes is not None:
@@ -178,12 +181,12 @@ class Actions:
         return self.statistics(with_norms=self._clipping.by_tensor) if self._clipping.may_skip else None
 
 
-def _outlines(layout: Layout, inputs: Inputs) -> dict[int, Program]:
+def _outlines(params: Sequence[torch.Tensor], layout: Layout, inputs: Inputs) -> dict[int, Program]:
     """The program of every parameter, which the ranks agree on whichever gradients each has."""
     found = {}
-    for index, param in enumerate(layout.ranks.params if layout.ranks else ()):
+    for index in inputs.indices:
         # One that the rule cannot take raises when it is stepped, and may never be.
         with contextlib.suppress(TraceError, ValueError):
-            if not torch.nn.parameter.is_lazy(param):
+            if not torch.nn.parameter.is_lazy(param := params[index]):
                 found[index] = inputs.settings[layout.groups[index]].outline(param.shape, param.device)
     return found

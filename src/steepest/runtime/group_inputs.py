@@ -25,6 +25,8 @@ from steepest.state.maker import Completed, StateMaker
 from steepest.tensors import layout
 
 _grad = attrgetter("grad")
+Early = tuple[range, Sequence[int]]
+"""A run of indices, and those among them that are to be stepped in the backward pass."""
 
 
 class Members:
@@ -36,11 +38,6 @@ class Members:
         self.sharded = shards.sharded_indices(params)
         self.ranks = Ranks.of(params, norm_group)
 
-    @functools.cached_property
-    def indices(self) -> dict[int, int]:
-        """By each parameter's id."""
-        return dict(zip(map(id, self.params), itertools.count()))
-
     def group(self, index: int) -> int:
         return bisect.bisect(self.starts, index) - 1
 
@@ -50,7 +47,7 @@ class StaleMembers(Exception):
 
 
 class GroupInputs(Inputs):
-    """Each gradient is read once, because another thread may replace it. With `only`, just that parameter's is."""
+    """Each gradient is read once, because another thread may replace it. For an `early` step, just its own are."""
 
     has_new_average = False
 
@@ -60,16 +57,17 @@ class GroupInputs(Inputs):
         groups: Sequence[Group],
         states: dict[Any, Any],
         settings: Sequence[Settings],
-        only: torch.Tensor | None = None,
+        early: Early | None = None,
     ) -> None:
         params, self._members, self._groups, self._states = members.params, members, groups, states
         self._made: dict[int, tuple[int, Completed]] = {}  # by the parameter's id, after its index
-        if only is None:
+        if early is None:
             Inputs.__init__(self, params, [*map(_grad, params)], [*states], [*states.values()], settings)
         else:
             Inputs.__init__(self, params, [None] * len(params), params, [None] * len(params), settings)
-            self.only = index = members.indices[id(only)]
-            self.grads[index], self.states[index] = only.grad, states.get(only, {})
+            self.only, due = early
+            for index in due:
+                self.grads[index], self.states[index] = params[index].grad, states.get(params[index], {})
         if members.sharded:
             self._take_local_parts()
 
@@ -107,6 +105,7 @@ class GroupInputs(Inputs):
     def without_state(self, indices: list[int]) -> list[int]:
         params, states = self._members.params, self._states
         dense = [i for i in indices if type(params[i]) in layout.PLAIN_TYPES and params[i].layout is torch.strided]
+        dense = [i for i in dense if self.grads[i].dtype != torch.int8 or params[i].is_contiguous()]
         return [i for i in dense if not ((states and states.get(params[i])) or sharding.is_flattened(params[i]))]
 
     def start(self, kinds: Mapping[int, object]) -> None:
@@ -139,7 +138,8 @@ class GroupInputs(Inputs):
             if pipeline.clipping.needs_norm or self.settings[group].outline(param.shape, param.device).is_coupled:
                 fsdp.check_has_norm([param], ranks is not None)
         if id(param) not in self._made:  # a parameter may be listed twice
-            self._made[id(param)] = index, self._maker.complete(name, param, self._states.get(param), pipeline)
+            old, is_quantized = self._states.get(param), grad.dtype == torch.int8
+            self._made[id(param)] = index, self._maker.complete(name, param, old, pipeline, row_major=is_quantized)
         _, made = self._made[id(param)]
         bucket, shard = ranks.bucket(param) if ranks else 0, shards.Shard(param) if is_sharded else None
         own = {key: made.local[key] for key in made.local if key not in pipeline.table.shared}

@@ -24,7 +24,7 @@ def _reader(dtype: torch.dtype) -> Program:
 
 
 def norm(tensors: Sequence[torch.Tensor], backend: str) -> torch.Tensor:
-    """Of all the elements of `tensors`, on the kernels where they can read them."""
+    """Of all the elements of `tensors`, on the kernels where they can read them. An int8 one is a gradient's codes."""
     inputs = Inputs.of([Operands("a parameter", tensor, tensor, {}) for tensor in tensors])
     unfused, by_device = [], defaultdict[torch.device, dict[int, Record]](dict)
     for index, operands in inputs.operands.items():

@@ -48,12 +48,12 @@ class Plan:
     def reset(self) -> None:
         """Forget every record and setting. `arrange` must follow before a step."""
         self.settings: Sequence[Settings] = ()
-        self.clipping, self._differentiable, self.is_averaged = Clipping(), False, False
+        self.clipping, self._differentiable, self.is_averaged, self.is_quantized = Clipping(), False, False, False
         self._kernel_keys: list[Hashable] = []
         self._hyperparameters: list[Value] = []
         self._layout = Layout([], None, self._layout.replicas)
         self._records: dict[int, Record] = {}
-        self._steps: dict[int | None, Step] = {}  # by `Inputs.only`
+        self._steps: dict[range | None, Step] = {}  # by `Inputs.only`
         self._devices: set[torch.device] = set()  # of the tensors that have addresses
         self._gpu: torch.device | None = None
 
@@ -83,6 +83,7 @@ class Plan:
             self._steps.clear()
         self.settings, self.clipping = settings, settings[0].clipping if settings else Clipping()
         self._differentiable, self.is_averaged = differentiable, any(group.table.averaged for group in settings)
+        self.is_quantized = any(group.grad_dtype for group in settings)  # of the gradients
         self.renew_hyperparameters()
 
     def renew_hyperparameters(self) -> None:
@@ -121,12 +122,13 @@ class Plan:
             self._guard.forget(known)
             for index in known:
                 del self._records[index]
-                self._unbind(index)
+            self._unbind(range(min(known), max(known) + 1))
 
-    def _unbind(self, index: int | None) -> None:
-        """None: all."""
-        for key in [*self._steps] if index is None else (index, None):
-            self._steps.pop(key, None)
+    def _unbind(self, indices: range | None) -> None:
+        """Drop the steps that have any of these. None: all."""
+        for key in [*self._steps]:
+            if key is None or indices is None or (key.start < indices.stop and indices.start < key.stop):
+                del self._steps[key]
 
     def _bind(self, inputs: Inputs) -> Step:
         if self._gpu:

@@ -40,7 +40,7 @@ def check_backend(backend: str, device: torch.device) -> None:
 def check(name: str, param: torch.Tensor, grad: torch.Tensor, pipeline: Pipeline) -> None:
     """Raise unless `param` can be stepped with `grad`."""
     for role, tensor in (("", param), ("the gradient of ", grad)):
-        if tensor.dtype not in _FLOATS and not tensor.is_complex():
+        if tensor.dtype not in _FLOATS and not (tensor.is_complex() or (role and tensor.dtype == pipeline.grad_dtype)):
             raise TypeError(f"{role}{name} is {tensor.dtype}; it must be a float of 16, 32 or 64 bits, or complex")
     if param.layout is not torch.strided:
         raise RuntimeError(f"{name} has the layout {param.layout}; a parameter must be dense")
@@ -89,11 +89,13 @@ def _layout_problem(operands: Operands, table: Table | None) -> str | None:
     param = operands.param
     if not layout.is_dense(param):
         return "the parameter is a view with gaps"
-    follows = () if table and table.is_row_major(operands.state) else (Level.ELEMENT, Level.ROW, Level.COLUMN)
+    is_quantized = operands.grad.dtype == torch.int8
+    is_row_major = is_quantized or (table and table.is_row_major(operands.state))
+    follows = () if is_row_major else (Level.ELEMENT, Level.ROW, Level.COLUMN)
     levels = [table.entries[key].level if table else Level.ELEMENT for key in operands.state]
     order, state = layout.memory_order(param), zip(operands.state.values(), levels, strict=True)
     fits = all(layout.has_order(t, order) if level in follows else t.is_contiguous() for t, level in state)
-    if not (fits and layout.has_order(operands.grad, order)):
+    if not (fits and (is_quantized or layout.has_order(operands.grad, order))):
         return "the gradient or state has other strides than the parameter"
     return None
 

@@ -13,6 +13,7 @@ from steepest.compiler.pipeline import ROUNDINGS, Pipeline
 from steepest.compiler.tracing import Settings
 from steepest.compiler.wrapping import check_fit
 from steepest.formats.codecs import QUANTIZED
+from steepest.internals import sharding
 from steepest.rules import Rule, checks, fields
 from steepest.rules.base import WIDTHS
 from steepest.settings.algorithm import Algorithm, wrapper_keys
@@ -37,7 +38,7 @@ def check_groups(algorithm: Algorithm, groups: Sequence[Mapping[str, Any]], loss
         if group["ema_decay"] is not None:
             is_decay = lambda decay: decay is not False and 0 <= decay < 1  # noqa: E731
             checks.require(is_decay, "at least 0 and below 1, or None", ema_decay=group["ema_decay"])
-        _check_storage(group)
+        _check_storage(rule, group)
     return clipping_of(algorithm.rule, groups, loss_scaled)
 
 
@@ -60,20 +61,24 @@ def warn_of_typos(rule: type[Rule], group: Mapping[str, Any], known: Iterable[st
             warnings.warn(f"steepest makes no use of a group's key {key!r}; did you mean {near!r}?", stacklevel=4)
 
 
-def _check_storage(group: Mapping[str, Any]) -> None:
+def grad_dtype_of(rule: type[Rule], group: Mapping[str, Any]) -> Any:
+    return values_of(rule, group, ["grad_dtype"])["grad_dtype"]
+
+
+def _check_storage(rule: type[Rule], group: Mapping[str, Any]) -> None:
     if group["state_dtype"] not in _STATE_DTYPES:
         raise ValueError(f"state_dtype must be one of {_STATE_DTYPES}, got {group['state_dtype']!r}")
     if group["rounding"] not in ROUNDINGS:
         raise ValueError(f"rounding must be one of {ROUNDINGS}, got {group['rounding']!r}")
-    compact = group["state_dtype"] in (torch.bfloat16, *QUANTIZED)
-    if group["differentiable"] and (group["state_dtype"] in QUANTIZED or group["rounding"] == "compensated"):
+    if (grad_dtype := grad_dtype_of(rule, group)) not in (None, torch.int8):
+        raise ValueError(f"grad_dtype must be torch.int8 or None, got {grad_dtype!r}")
+    is_coarse = grad_dtype or group["state_dtype"] in QUANTIZED or group["rounding"] == "compensated"
+    if group["differentiable"] and is_coarse:
         raise ValueError(
-            "differentiable=True cannot pass a gradient through int8 or int4 state, or compensated rounding"
+            "differentiable=True cannot pass a gradient through int8 or int4 state, compensated rounding or grad_dtype"
         )
-    if compact and any(param.is_complex() for param in group["params"]):
-        raise ValueError(
-            f"state_dtype={group['state_dtype']} has no complex form: give complex parameters a group without it"
-        )
+    if grad_dtype and any(map(sharding.is_flattened, group["params"])):
+        raise ValueError("grad_dtype cannot shrink FSDP1's flat gradient: shard the model with FSDP2's fully_shard")
 
 
 def clipping_of(rule: type[Rule], groups: Sequence[Mapping[str, Any]], loss_scaled: bool = False) -> Clipping:

@@ -28,6 +28,7 @@ class Options(TypedDict, total=False):
     ema_decay: Annotated[float | None, Option(None, "group")]
     ema_warmup: Annotated[bool, Option(True, "group", is_optional=True)]
     state_dtype: Annotated[torch.dtype | str | None, Option(None, "group")]
+    grad_dtype: Annotated[torch.dtype | str | None, Option(None, "group", is_optional=True)]
     rounding: Annotated[Literal["stochastic", "nearest", "compensated"], Option("stochastic", "group")]
     lazy: Annotated[bool, Option(False, "group", is_optional=True)]
     wrappers: Annotated[Wrappers, Option((), "rule", is_optional=True)]

@@ -42,9 +42,13 @@ class StateMaker:
         """The entries of plain parameters without state, which have one dtype, device and shape."""
         return self._first(params[0], self._at(pipeline, params[0].shape), params[0].shape).fresh(params)
 
-    def complete(self, name: str, param: torch.Tensor, old: Mapping[str, Any] | None, pipeline: Pipeline) -> Completed:
+    def complete(
+        self, name: str, param: torch.Tensor, old: Mapping[str, Any] | None, pipeline: Pipeline, row_major: bool = False
+    ) -> Completed:
+        """`row_major`: whatever the parameter's layout, as a quantized gradient is."""
         general, pipeline = pipeline.table, self._at(pipeline, param.shape, name)
         table, part, whole = pipeline.table, sharding.local(param), param.shape
+        is_whole, part = part is param, part.contiguous() if row_major else part
         forms.check_keys(name, old or (), general, table, whole)
         average.check_rows(name, old or {}, part)
         given, kept = {key: value for key, value in old.items() if key in table.entries} if old else {}, {}
@@ -54,7 +58,7 @@ class StateMaker:
             kept = forms.kept(part, local, pipeline, whole)
         entries = self._first(part, pipeline, whole).completed(part, kept, whole)
         obsolete = given.keys() - entries.keys() if given else ()
-        if part is param:
+        if is_whole:
             return Completed(param, entries, entries, obsolete)
         sharded = sharded_state.from_local(param, entries, table)
         return Completed(param, sharded, sharded_state.to_local(name, param, sharded, table), obsolete)

@@ -90,7 +90,11 @@ class Pass:
     @functools.cached_property
     def strided(self) -> list[Buffer]:
         """The streams that lie in another order than the one in which it takes the elements."""
-        return [buffer for buffer in self.buffers[:2] if self.dims and buffer in self.streams]
+        return list(filter(self.is_strided, self.streams))
+
+    def is_strided(self, buffer: Buffer) -> bool:
+        """The gradient and the parameter may be. Codes are always row-major."""
+        return bool(self.dims) and buffer in self.buffers[:2] and buffer.dtype.is_floating_point
 
     @functools.cached_property
     def is_compact(self) -> bool:

@@ -136,8 +136,7 @@ def store(f: Function, dtype: torch.dtype, pointer: Val, index: Val | int, value
     if value.type.scalar == "i32":
         f.store(f.cast("trunc", value, f"i{8 * dtype.itemsize}"), pointer, index)
         return
-    if dtype != torch.float64:
-        value = resize(f, value, "float")
+    value = resize(f, value, "double" if dtype == torch.float64 else "float")
     if dtype == torch.float16:
         value = resize(f, value, "half")
     elif dtype == torch.bfloat16:

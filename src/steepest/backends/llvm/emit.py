@@ -108,8 +108,9 @@ def _sample(record: Record, buffer: Buffer, numerator: int, denominator: int) ->
     value = f.variable(constant(F64, 0))
     with f.when(f.binary("icmp sgt", size, 0)):
         index = f.binary("udiv", f.binary("mul", size, numerator), denominator)
-        index = strides.offset(record, index) if record.pass_.dims else index
-        f.store(arithmetic.load(f, buffer.dtype, record.address(buffer), index, F64), value)
+        index = strides.offset(record, index) if record.pass_.is_strided(buffer) else index
+        element = arithmetic.at(f, buffer.dtype, record.address(buffer), index)
+        f.store(arithmetic.load_scalar(f, buffer.dtype, element), value)
     return f.load(F64, value)
 
 

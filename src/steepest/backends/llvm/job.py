@@ -11,7 +11,8 @@ from typing import NamedTuple
 from steepest.backends import table
 from steepest.backends.llvm.ir import I32, I64, PTR, Function, Module, Type, Val, constant
 from steepest.backends.llvm.target import Target
-from steepest.trace.graph import Buffer
+from steepest.backends.quantized_grads import SCALES
+from steepest.trace.graph import BLOCK, Buffer
 from steepest.trace.passes import Pass
 
 CHUNK = 1 << 16
@@ -56,6 +57,9 @@ class Record(NamedTuple):
     def address(self, buffer: Buffer) -> Val:
         if buffer == self.pass_.buffers[0]:
             return self.f.load(PTR, field(self.f, PTR, JobField.GRADS), self.number)
+        if buffer == SCALES:
+            padded = self.f.binary("and", self.f.binary("add", self.field(table.SIZE), BLOCK - 1), -BLOCK)
+            return self.f.at(self.address(self.pass_.buffers[0]), "i8", padded)
         return self.field(table.fields_of(self.pass_).addresses[buffer], PTR)
 
     def has_gradient(self) -> Val:

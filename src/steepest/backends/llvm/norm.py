@@ -2,11 +2,13 @@
 
 import torch
 
-from steepest.backends.llvm import arithmetic, body, job
+from steepest.backends.llvm import arithmetic, body, emit, job
 from steepest.backends.llvm.arithmetic import STORAGE
 from steepest.backends.llvm.ir import F64, I64, PTR, Function, Module, Type, Val, constant
 from steepest.backends.llvm.job import JobField
 from steepest.backends.llvm.target import Target
+from steepest.backends.quantized_grads import SQUARES
+from steepest.trace.graph import BLOCK
 from steepest.trace.passes import reader
 
 _STREAMS = 4  # one stream of reads cannot keep the memory busy
@@ -18,7 +20,27 @@ def add_square(f: Function, total: Val, value: Val) -> None:
 
 def kernels(dtype: torch.dtype, target: Target) -> str:
     """`chunks` sums each chunk's squares. `root` adds a range of such sums, and writes their root to `shared[0]`."""
-    module, vector, pass_ = job.module_for(target), Type("double", 8), reader(dtype)
+    module = job.module_for(target)
+    if dtype == torch.int8:
+        _of_codes(module, target)
+    else:
+        _of_floats(module, dtype)
+    add_root(module)
+    return str(module)
+
+
+def _of_codes(module: Module, target: Target) -> None:
+    with module.function("body", PTR, I64, I64, I64, PTR, PTR, PTR) as f:
+        body.Body(f, SQUARES, emit.vectors(SQUARES, target), SQUARES.buffers, ()).emit()
+    with module.function("chunks", PTR, I64, I64) as f, job.each_chunk(f, reader(torch.int8)) as chunk:
+        record, total = chunk.record, f.at(job.field(f, PTR, JobField.PARTIALS), "double", chunk.number)
+        f.store(constant(F64, 0), total)
+        pointers = {x: emit.stream_at(f, x, record.address(x), chunk.start) for x in SQUARES.buffers}
+        emit.run_body(record, BLOCK, chunk.start, chunk.length, pointers, [total])
+
+
+def _of_floats(module: Module, dtype: torch.dtype) -> None:
+    vector, pass_ = Type("double", 8), reader(dtype)
     with module.function("chunks", PTR, I64, I64) as f, job.each_chunk(f, pass_) as chunk:
         source = f.at(chunk.record.address(pass_.buffers[0]), STORAGE[dtype], chunk.start)
         totals, rest = [f.variable(constant(vector, 0)) for _ in range(_STREAMS)], f.variable(constant(F64, 0))
@@ -34,8 +56,6 @@ def kernels(dtype: torch.dtype, target: Target) -> str:
         for sums in totals:
             total = f.external(F64, f"llvm.vector.reduce.fadd.{vector.suffix}", total, f.load(vector, sums))
         f.store(total, job.field(f, PTR, JobField.PARTIALS), chunk.number)
-    add_root(module)
-    return str(module)
 
 
 def add_root(module: Module) -> None:

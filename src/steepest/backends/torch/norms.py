@@ -8,11 +8,14 @@ from collections.abc import Sequence
 import torch
 
 from steepest import internals
+from steepest.backends.quantized_grads import decode, scales_of
 from steepest.tensors import derivatives
 from steepest.tensors.devices import moved, widest_float
 from steepest.tensors.layout import as_real, is_ordinary
+from steepest.trace.graph import BLOCK
 
 _SHRUNK_AT_A_TIME = 1 << 23  # elements
+_DECODED_AT_A_TIME = 1 << 18
 _SHRINK = 2.0**-80  # after which 2**32 squares of float32 have a finite sum
 
 
@@ -27,7 +30,7 @@ def tensor_norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Each one's own, in a few operations for all the ordinary ones. Float32 squares do not overflow it."""
     alike, is_recorded = defaultdict(list), torch.is_grad_enabled()
     for index, tensor in enumerate(() if is_recorded else tensors):
-        if is_ordinary(tensor):
+        if is_ordinary(tensor) and tensor.dtype != torch.int8:
             alike[tensor.device, tensor.dtype].append(index)
     found: dict[int, torch.Tensor] = {}
     for indices in alike.values():
@@ -48,6 +51,9 @@ def _norms(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
 
 
 def tensor_norm(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype == torch.int8:
+        codes, scales = tensor.view(-1).split(_DECODED_AT_A_TIME), scales_of(tensor).split(_DECODED_AT_A_TIME // BLOCK)
+        return total_norm([tensor_norm(decode(*pair)) for pair in zip(codes, scales, strict=True)])
     tensor = as_real(tensor.coalesce().values() if tensor.is_sparse else tensor)
     dtype = widest_float(tensor.device)
     if dtype != torch.float64 and tensor.numel():

@@ -49,6 +49,10 @@ def prologue(pass_: Pass, sampled: int = 0) -> str:
     """
     fields = table.fields_of(pass_)
 
+    def number(buffer: Buffer, offset: str, mask: str) -> str:
+        raw = f"tl.load({source.pointer_to(pass_, buffer)} + {offset}, mask={mask}, other=0)"
+        return loaded(buffer.dtype, raw, "tl.float64") if buffer.dtype.is_floating_point else f"{raw}.to(tl.float64)"
+
     def given(node: Node) -> str | None:
         if node.op == "hyperparameter":
             return f"tl.load(hyperparameters_ + {field(table.HYPERPARAMETERS)} + {node.detail})"
@@ -63,14 +67,12 @@ def prologue(pass_: Pass, sampled: int = 0) -> str:
         if node.op == "constant" and node.kind is Kind.FLOAT:
             return f"tl.full([{PROLOGUE_RECORDS}], float('{node.detail!r}'), tl.float64)"
         if node.op == "load":
-            raw, dtype = f"tl.load({source.pointer_to(pass_, node.detail)}, mask=active, other=0)", node.detail.dtype
-            return loaded(dtype, raw, "tl.float64") if dtype.is_floating_point else f"{raw}.to(tl.float64)"
+            return number(node.detail, "0", "active")
         if node.op == "sample":
             buffer, size = pass_.buffers[sampled], field(table.SIZE)
             index = "{} * {} // {}".format(size, *node.detail)
-            offset = source.strided_offset(pass_, index) if pass_.dims else index
-            element = f"{source.pointer_to(pass_, buffer)} + {offset}"
-            return loaded(buffer.dtype, f"tl.load({element}, mask=active & ({size} > 0), other=0)", "tl.float64")
+            offset = source.strided_offset(pass_, index) if pass_.is_strided(buffer) else index
+            return number(buffer, offset, f"active & ({size} > 0)")
         return None
 
     names = {node: f"v{index}" for index, node in enumerate(pass_.prologue)}

@@ -3,7 +3,19 @@
 import torch
 
 from steepest.backends import table
-from steepest.backends.triton.source import STORAGE, find_chunk, indented, kernel, loaded, pointer, pointers
+from steepest.backends.quantized_grads import SCALES, SQUARES
+from steepest.backends.triton.source import (
+    STORAGE,
+    find_chunk,
+    indented,
+    kernel,
+    loaded,
+    operations,
+    pointer,
+    pointer_to,
+    pointers,
+)
+from steepest.trace.graph import BLOCK, Node
 
 CHUNK = 16384
 _TILE = 4096
@@ -13,8 +25,9 @@ def squares(dtype: torch.dtype) -> str:
     """Each chunk's sum of squares. Its table has no addresses but the gradients'."""
 
     def add(source: str, mask: str) -> list[str]:
-        value = loaded(dtype, f"tl.load({source} + offset + lane{mask})", "tl.float64")
-        return [f"value = {value}", "total += value * value"]
+        raw = f"tl.load({source} + offset + lane{mask})"
+        values = _decoded(raw, mask) if dtype == torch.int8 else [f"value = {loaded(dtype, raw, 'tl.float64')}"]
+        return [*values, "total += value * value"]
 
     grad = pointer("address", STORAGE[dtype])
     lines = [
@@ -32,6 +45,19 @@ def squares(dtype: torch.dtype) -> str:
         f"tl.store({pointer('partials', 'tl.float64')} + chunk, tl.sum(total))",
     ]
     return kernel("steepest_squares", "records, chunk_records, grads, partials", lines)
+
+
+def _decoded(codes: str, mask: str) -> list[str]:
+    scales = f"tl.load({pointer_to(SQUARES, SCALES)} + (start + offset + lane) // {BLOCK}{mask})"
+    names = {node: f"v{index}" for index, node in enumerate(SQUARES.body)}
+
+    def given(node: Node) -> str | None:
+        if node.op != "load":
+            return None
+        return scales if node.detail == SCALES else loaded(torch.int8, codes, "tl.float32")
+
+    value = names[SQUARES.reductions[0].operand]
+    return [*operations(SQUARES.body, names, "tl.float32", given), f"value = {value}.to(tl.float64)"]
 
 
 def root_of_sum() -> str:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Container, Iterable
 import torch
 
 from steepest.backends import table
-from steepest.trace.graph import NIBBLES, Buffer, Kind, Level, Node
+from steepest.backends.quantized_grads import SCALES
+from steepest.trace.graph import BLOCK, NIBBLES, Buffer, Kind, Level, Node
 from steepest.trace.passes import Pass
 
 COMPACT, FOUR_BITS = "steepest_compact_step", "steepest_4_bit_step"
@@ -122,6 +123,8 @@ def field(index: int) -> str:
 
 
 def address(pass_: Pass, buffer: Buffer) -> str:
+    if buffer == SCALES:
+        return f"tl.load(grads_ + record) + ({field(table.SIZE)} + {BLOCK - 1}) // {BLOCK} * {BLOCK}"
     return "tl.load(grads_ + record)" if buffer == pass_.buffers[0] else field(table.fields_of(pass_).addresses[buffer])
 
 
