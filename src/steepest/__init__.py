@@ -17,6 +17,7 @@ from steepest.optim.modern import LAMB, LARS, SOAP, AdEMAMix, Lion, ScheduleFree
 from steepest.optim.muon import Muon, NorMuon
 from steepest.optim.optimizer import Optimizer
 from steepest.optim.prodigy import Prodigy
+from steepest.optim.quantized import Adam8bit, AdamW4bit, AdamW8bit, Lion8bit
 from steepest.optim.registry import create
 from steepest.optim.stable import ADOPT, CAME, StableAdamW
 from steepest.optim.torch_names import adopt_torch_names as _adopt_torch_names
@@ -40,10 +41,14 @@ __all__ = [
     "Adafactor",
     "Adagrad",
     "Adam",
+    "Adam8bit",
     "AdamW",
+    "AdamW4bit",
+    "AdamW8bit",
     "AdamWScheduleFree",
     "Adamax",
     "Lion",
+    "Lion8bit",
     "Muon",
     "NAdam",
     "NorMuon",

@@ -209,7 +209,7 @@ def test_the_layout_is_torchs_with_the_format_in_each_group_and_no_back_end():
     saved = trained(steepest.SGD([{"params": [param]} for param in make_params()], backend="torch")).state_dict()
     assert saved.keys() == {"state", "param_groups"}
     assert all(group["steepest_format"] == 2 and "backend" not in group for group in saved["param_groups"])
-    assert_close(saved["state"], {index: {"step": torch.tensor(3, dtype=torch.float64)} for index in range(2)})
+    assert_close(saved["state"], {index: {"step": torch.tensor(3.0)} for index in range(2)})
 
 
 def test_a_newer_format_is_refused():

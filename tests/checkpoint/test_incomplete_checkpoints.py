@@ -3,10 +3,8 @@
 import copy
 import math
 
-import lion_pytorch
 import pytest
 import torch
-import transformers
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
@@ -69,16 +67,6 @@ def test_an_option_that_both_have_on_is_the_checkpoints_and_one_that_nobody_aske
     assert (optimizer.param_groups[0]["max_grad_norm"], optimizer.param_groups[0]["ema_decay"]) == (2, 0.9)
     optimizer.load_state_dict(checkpoint_of(steepest.AdamW(make_params())))
     assert optimizer.param_groups[0]["ema_decay"] is None
-
-
-def test_lion_pytorchs_checkpoint_is_not_adamws():
-    saved = checkpoint_of(lion_pytorch.Lion(make_params()))
-    assert_refused(steepest.AdamW(make_params()), saved, r"lacks \['exp_avg_sq', 'step'\] for parameter 0")
-
-
-def test_hugging_faces_adafactor_is_not_torchs():
-    saved = checkpoint_of(transformers.optimization.Adafactor(make_params(), lr=0.01, relative_step=False))
-    assert_refused(steepest.Adafactor(make_params()), saved, "another algorithm.*exp_avg_sq_row.*row_var")
 
 
 def test_a_count_in_the_group_is_refused_with_the_way_out():

@@ -13,7 +13,9 @@ from torch.distributed.checkpoint.state_dict import (
     set_model_state_dict,
     set_optimizer_state_dict,
 )
-from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import steepest
 from steepest.integrations.dcp import LoadPlanner
@@ -31,7 +33,6 @@ from tests.distributed.saving import (
 from tests.distributed.support import (
     assert_whole_close,
     make_model,
-    sharded,
     square,
     whole,
 )
@@ -125,11 +126,6 @@ def save_in_the_background(folder, form):
         ):
             assert {key: type(x) for key, x in entries.items()} == {key: type(own[key]) for key in entries}
 
-    def dtypes_as_text(_, saved):  # these options take no dtype
-        for group in saved["param_groups"]:
-            group["state_dtype"] = str(group["state_dtype"])
-
-    optimizer.register_state_dict_post_hook(dtypes_as_text)
     for options in ({"cpu_offload": True}, {"full_state_dict": True}):
         _, saved = get_state_dict(model, optimizer, options=StateDictOptions(**options))
         set_optimizer_state_dict(*again, through_file(saved), options=StateDictOptions(**options))
@@ -177,39 +173,24 @@ def test_a_partial_load_of_the_same_format_and_a_count_that_was_edited_pass(form
     assert optimizer.state[model[2].weight]["step"] == 1000
 
 
-@on_ranks(2)
-def test_scales_of_one_process_are_not_broadcast_into_shards():
-    """This weight has 18 blocks, and each half has 9 others."""
-    plain, model = (torch.nn.Linear(67, 66, bias=False) for _ in range(2))
-    _, saved = get_state_dict(plain, steepest.AdamW(plain, state_dtype=torch.int8))
-    optimizer = steepest.AdamW(sharded(model), state_dtype=torch.int8)
-    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-    with pytest.raises(RuntimeError, match="size"):
-        set_optimizer_state_dict(model, optimizer, saved if dist.get_rank() == 0 else {}, options=options)
-
-
+@pytest.mark.parametrize("state_dtype", [torch.int8, torch.int4], ids=str)
+@pytest.mark.parametrize(("rows", "dim"), [(68, 0), (70, 0), (72, 1)])
 @on_ranks(4)
-def test_int8_state_that_was_cut_twice_resumes_alike_or_names_the_way_out(tmp_path):
-    def start_parallel(**options):
-        model = torch.nn.Sequential(torch.nn.Linear(67, 68))
-        model = sharded(parallelize_module(model, square()["model"], {"0": ColwiseParallel()}), square()["data"])
-        return model, steepest.AdamW(model, **options)
+def test_state_that_was_cut_twice_is_resharded_both_ways(rows, dim, state_dtype, tmp_path):
+    """By FSDP2 over tensor parallelism."""
 
-    model, optimizer = start_parallel(state_dtype=torch.int8)
-    model(torch.randn(3, 67)).square().sum().backward()
-    optimizer.step()
-    dcp.save(state_of(model, optimizer), checkpoint_id=tmp_path / "int8")
-    again = start_parallel(state_dtype=torch.int8)
-    load(*again, tmp_path / "int8")
-    assert_whole_close(snapshot(*again), snapshot(model, optimizer), atol=0)
+    def start_parallel():
+        model = torch.nn.Sequential(torch.nn.Linear(*(67, rows)[:: -1 if dim else 1], bias=False))
+        model = parallelize_module(model, square()["model"], {"0": RowwiseParallel() if dim else ColwiseParallel()})
+        fully_shard(model, mesh=square()["data"], shard_placement_fn=lambda _: Shard(dim))
+        return model, steepest.AdamW(model, state_dtype=state_dtype)
 
-    plain = torch.nn.Sequential(torch.nn.Linear(67, 68))
-    alone = steepest.AdamW(plain, state_dtype=torch.int8)
-    with pytest.raises(ValueError, match=r"another sharding.*state_dtype=torch\.float32"):
-        alone.load_state_dict(optimizer.state_dict())
-    wide = steepest.AdamW(model, state_dtype=torch.float32)
-    wide.load_state_dict(optimizer.state_dict())
-    dcp.save(state_of(model, wide), checkpoint_id=tmp_path / "wide")
-    resharded = steepest.AdamW(sharded(plain))
-    load(plain, resharded, tmp_path / "wide")
-    assert_whole_close(snapshot(plain, resharded), snapshot(model, optimizer), atol=0)
+    plain = torch.nn.Sequential(torch.nn.Linear(*(67, rows)[:: -1 if dim else 1], bias=False))
+    alone, (_, optimizer) = steepest.AdamW(plain), start_parallel()
+    plain[0].weight.grad = grad = torch.randn(plain[0].weight.shape, generator=torch.Generator().manual_seed(0))
+    alone.step()
+    optimizer.load_state_dict(alone.state_dict())
+    dcp.save({"optimizer": optimizer}, checkpoint_id=tmp_path)
+    dcp.load({"optimizer": alone}, checkpoint_id=tmp_path, planner=LoadPlanner())
+    error = alone.state[plain[0].weight]["exp_avg"] - 0.1 * grad
+    assert 0 < error.norm() < ROUNDING[str(state_dtype)[6:]] * (0.1 * grad).norm()

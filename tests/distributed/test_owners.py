@@ -1,5 +1,6 @@
 """Each matrix has one rank that works on all of it, and the result is the single process's."""
 
+import copy
 import functools
 from unittest import mock
 
@@ -15,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import steepest
 from steepest.cli.transformer import Transformer
+from steepest.distributed.ranks import device_for
 from tests.distributed.pool import on_ranks, run
 from tests.distributed.support import (
     CLIP,
@@ -220,3 +222,39 @@ def resume(folder):
 def test_a_checkpoint_of_two_ranks_reshards(ranks, tmp_path):
     run(2, save, tmp_path)
     anywhere(ranks, resume, tmp_path)
+
+
+@on_ranks(4)
+def test_fsdp2_over_tensor_parallelism_has_other_sizes_than_torchs_even_cut():
+    """It cuts each part of tensor parallelism by itself."""
+    for rows in 9, 10, 11, 13, 14:
+        torch.manual_seed(0)
+        plain = torch.nn.Sequential(torch.nn.Linear(6, rows, bias=False)).double()
+        model = parallelize_module(copy.deepcopy(plain), square()["model"], {"0": ColwiseParallel()})
+        weight, expected = sharded(model, square()["data"])[0].weight, plain[0].weight
+        data, tensor = square().get_coordinate()
+
+        def own(values):
+            return values.chunk(2)[tensor].chunk(2)[data]  # noqa: B023
+
+        assert torch.equal(weight.to_local(), own(expected))
+        ours, theirs = (steepest.Muon([x], lr=0.1, wrappers=["langevin"]) for x in (weight, expected))
+        for step in range(2):
+            expected.grad, weight.grad = torch.randn_like(expected), torch.zeros_like(weight)
+            weight.grad._local_tensor = own(expected.grad).clone()
+            if step:
+                ours.load_state_dict(theirs.state_dict())
+            ours.step()
+            theirs.step()
+        torch.testing.assert_close(weight.to_local(), own(expected))
+
+
+@on_ranks(2)
+def test_collectives_go_by_the_device_that_the_tensors_and_the_group_call_for():
+    """Tensors on a second GPU, offloaded ones, and a rank without any."""
+    second = mock.Mock(device=torch.device("cuda", 1))
+    nccl, both = ([torch.device(x) for x in types] for types in (["cuda"], ["cpu", "cuda"]))
+    for types, tensor, expected in (nccl, second, "cuda:1"), (both, second, "cuda:1"), (nccl, torch.ones(1), "cuda"):
+        assert device_for(mock.Mock(_device_types=types, bound_device_id=None), [tensor]) == torch.device(expected)
+    assert device_for(mock.Mock(_device_types=nccl, bound_device_id=second.device), []) == second.device
+    assert device_for(dist.group.WORLD, [torch.ones(1)]) == torch.device("cpu")

@@ -26,9 +26,15 @@ every_name = pytest.mark.parametrize("name", OPTIONS)
 both_trainers = pytest.mark.parametrize("lora", [False, True], ids=["Trainer", "SFTTrainer-LoRA"])
 
 
-def make_trainer(folder, lora=False, cls=None, **arguments):
+def make_trainer(folder, lora=False, cls=None, sizes=(), **arguments):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes = {
+        "hidden_size": 16,
+        "intermediate_size": 24,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        **dict(sizes),
+    }
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=40, **sizes))
     arguments = {
         "learning_rate": LR,
@@ -100,6 +106,7 @@ def plain_loop(model, name):
         if param.requires_grad
     ]
     adams = {f"adamw_{key}": value for key, value in (ADAMS | {"lr": LR}).items()} if name == "muon" else ADAMS
+    adams = adams | ({"adjust_lr_fn": "match_rms_adamw"} if name == "muon" else {})
     optimizer = steepest.create(name, groups, lr=LR, **adams, **OPTIONS[name])
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, steepest.schedules.warmup_linear(0, STEPS))
     logs = {"loss": [], "grad_norm": [], "eval_loss": []}
@@ -290,7 +297,6 @@ def test_roles_with_overrides_split_the_model(tmp_path):
     ("change", "name", "options", "cause"),
     [
         ({"optimizer": object()}, "adamw", {}, "an optimizer already"),
-        ({"model_init": object()}, "adamw", {}, "model_init"),
         ({"is_deepspeed_enabled": True}, "adamw", {}, "DeepSpeed"),
         ({"is_fsdp_enabled": True}, "adamw", {}, "FSDP"),
         ({}, "adamv", {}, "did you mean"),
@@ -338,3 +344,46 @@ def test_stepping_in_backward_refuses_the_trainers_clipping_at_once(tmp_path):
     with pytest.raises(ValueError, match="clip_by='tensor'"):
         attach(trainer := make_trainer(tmp_path), in_backward=True)
     assert trainer.optimizer is None
+
+
+@pytest.mark.parametrize(("optim", "optim_args"), [("adafactor", None), ("sgd", "momentum=0.9, nesterov=true")])
+def test_without_a_name_it_trains_as_the_trainers_optim(optim, optim_args, tmp_path):
+    ours, theirs = (make_trainer(tmp_path, optim=optim, optim_args=optim_args, eval_strategy="no") for _ in range(2))
+    attach(ours)
+    for trainer in ours, theirs:
+        trainer.train()
+    assert_close(trained(ours.model), trained(theirs.model), rtol=0, atol=1e-5)
+
+
+def test_the_defaults_suit_a_trainer_that_has_adamw_in_mind(tmp_path):
+    def group(*name, arguments=(), **options):
+        return attach(make_trainer(tmp_path, **dict(arguments)), *name, **options).param_groups[0]
+
+    assert (group("normuon")["adjust_lr_fn"], group("muon", lr=0.02)["adjust_lr_fn"]) == ("match_rms_adamw", None)
+    low = {"learning_rate": 5e-5}
+    assert [group("prodigy", arguments=low)["lr"], group("prodigy")["lr"]] == [1, LR]
+    assert group("prodigy", arguments=low, lr=1e-3)["lr"] == 1e-3
+    assert group("adafactor", relative_step=True)["relative_step"]
+    assert group(arguments={"optim": "adamw_8bit"})["state_dtype"] == torch.int8
+    assert group("adamw", arguments={"optim": "adamw_8bit"})["state_dtype"] is None
+    found = group(arguments={"optim": "ademamix_8bit", "optim_args": "beta3=0.999,t_alpha=7"})
+    assert (found["betas"], found["alpha"], found["alpha_warmup"]) == ((0.8, 0.9, 0.999), 5, 7)
+    for optim, cause in ("lomo", "optim='lomo'"), ("paged_adamw_8bit", "use AdamW8bit"):
+        with pytest.raises(ValueError, match=cause):
+            group(arguments={"optim": optim})
+
+
+def test_with_model_init_each_run_has_a_fresh_optimizer_behind_the_same_object(tmp_path):
+    plain, steps = make_trainer(tmp_path), []
+    data = {"train_dataset": plain.train_dataset, "eval_dataset": plain.eval_dataset}
+    trainer = transformers.Trainer(args=plain.args, model_init=lambda: make_trainer(tmp_path).model, **data)
+    for each in plain, trainer:
+        roles = steepest.roles(each.model, {"*mlp*": {"role": "other"}})
+        optimizer = attach(each, "muon", roles=roles, ema_decay=0.9, grad_dtype="int8")
+    optimizer.register_step_post_hook(lambda *_: steps.append(optimizer.last_step.grad_norm.item()))
+    plain.train()
+    for resume in None, None, str(tmp_path / "checkpoint-2"):
+        trainer.train(resume_from_checkpoint=resume)
+        assert_close(trained(trainer.model), trained(plain.model), **BITWISE)
+        assert trainer.evaluate()["eval_loss"] == logged(plain, "eval_loss")[-1]
+    assert steps[:STEPS] == steps[STEPS : 2 * STEPS] == logged(plain, "grad_norm")

@@ -37,4 +37,4 @@ class Line(NamedTuple):
     def _along(self, share: float, state: Mapping[str, Any], weights: torch.Tensor) -> torch.Tensor:
         end = sharding.local(state[self.slot])
         wide = torch.promote_types(end.dtype, torch.promote_types(weights.dtype, torch.float32))
-        return torch.where(state[self.until] > 0, weights.to(wide).lerp(end.to(wide), share), weights)
+        return torch.where(state[self.until] > 0, weights.to(wide).lerp(end.to(weights.device, wide), share), weights)

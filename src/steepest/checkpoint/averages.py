@@ -9,21 +9,21 @@ from typing import Any
 
 import torch
 
+from steepest.checkpoint.manifest import PLANNER
 from steepest.checkpoint.matching import unwrapped
 from steepest.checkpoint.origin import ALGORITHM, INSIDE
 from steepest.compiler.pipeline import Pipeline
 from steepest.distributed import shards
 from steepest.formats import average
-from steepest.formats.entries import EMA, EMA_ROWS, EMA_SHARE, EMA_STEPS, EMA_TIME, STEP, TRAINING_WEIGHTS
+from steepest.formats.entries import EMA, EMA_ROWS, EMA_SHARE, EMA_STEPS, EMA_TIME, TRAINING_WEIGHTS
 from steepest.internals import sharding
 from steepest.settings.options import Group
 from steepest.tensors import layout
 from steepest.tensors.devices import widest_float
+from steepest.trace.graph import Level
 
 BY_NAME = "steepest_training_weights"
 """The key under which a trainer's checkpoint has the weights that its model's file has only the average of."""
-CARRIED = "steepest_entries"
-"""The attribute of a loaded count that has further entries: of a flattened checkpoint, torch passes no others on."""
 _NO_ROWS = -1.0  # in place of their times, for a parameter of a lazy group that is not stepped by rows
 
 
@@ -51,17 +51,14 @@ def others_as_held(name: str, param: Any, others: dict[str, Any]) -> dict[str, A
         others[key] = torch.as_tensor(others[key]).to(widest_float(part.device)).to(part.device)
     for key in others.keys() & {EMA, TRAINING_WEIGHTS}:
         layout.check_pair(name, param, f"state {key!r}", value := others[key], devices=False)
-        value = shards.cut(value, param.device_mesh, param.placements) if shards.is_sharded(param) else value
+        value = shards.Shard(param).cut(value, Level.ELEMENT) if shards.is_sharded(param) else value
         others[key] = shards.like(param, layout.copy_like(part.detach(), value))
     return others
 
 
 def gathered(saved: Mapping[str, Any]) -> dict[Any, Any]:
-    """The checkpoint's states, each with the entries that a trainer or a planner has put elsewhere."""
+    """The checkpoint's states, each with the entries that a trainer has put elsewhere."""
     states, weights = dict(saved["state"]), saved.get(BY_NAME, {})
-    for key, state in states.items():
-        if isinstance(state, Mapping) and hasattr(state.get(STEP), CARRIED):
-            states[key] = {**state, **state[STEP].__dict__.pop(CARRIED)}
     for group in saved["param_groups"] if weights else ():
         for key, name in zip(group["params"], map(unwrapped, group["param_names"]), strict=True):
             if name in weights:
@@ -71,12 +68,12 @@ def gathered(saved: Mapping[str, Any]) -> dict[Any, Any]:
 
 def check_is_whole(name: str, param: torch.Tensor, state: Mapping[str, Any], group: Group) -> None:
     """Raise if `torch.distributed.checkpoint` has dropped an entry that the run cannot go on without."""
-    if EMA in state and TRAINING_WEIGHTS not in state and group.get(ALGORITHM, "").endswith(INSIDE):
+    if EMA in state and TRAINING_WEIGHTS not in state and INSIDE in group.get(ALGORITHM, ""):
         raise ValueError(
             f"the checkpoint was saved inside ema_weights(), so its model has the average, and the training weights of "
-            f"{name} were not read: give dcp.load planner=steepest.integrations.dcp.LoadPlanner()"
+            f"{name} were not read: {PLANNER}"
         )
     if EMA_TIME in state and EMA_ROWS not in state and param.ndim and not shards.is_sharded(param):
         raise ValueError(
-            f"the checkpoint lacks {EMA_ROWS!r} for {name}: a lazy average cannot take flatten_optimizer_state_dict"
+            f"the checkpoint lacks {EMA_ROWS!r} for {name}, as after flatten_optimizer_state_dict: {PLANNER}"
         )

@@ -2,11 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 
+from steepest import rules
+from steepest.checkpoint.libraries import Library
 from steepest.rules import SGD, AdamW, Muon, NorMuon, Rule
 from steepest.settings.algorithm import Algorithm
 from steepest.settings.options import Group
@@ -15,6 +17,8 @@ VERSION = 2
 FORMAT, ALGORITHM = "steepest_format", "steepest_algorithm"
 INSIDE = ", saved inside ema_weights()"
 """Follows the algorithm's name, where even a loader that drops the training weights finds it."""
+WITH = "; with "
+"""Comes last, before a list of what such a loader must not drop. `manifest` writes and reads that."""
 _WRAPPED = " within "
 
 
@@ -24,9 +28,14 @@ def stamp(algorithm: Algorithm, group: Group) -> Group:
     return {FORMAT: VERSION, ALGORITHM: algorithm.rule.__name__ + _WRAPPED * bool(names) + ", ".join(names)}
 
 
+def _rule_and_wrappers(group: Mapping[str, Any]) -> tuple[str, str]:
+    rule, _, wrappers = group.get(ALGORITHM, "").partition(WITH)[0].removesuffix(INSIDE).partition(_WRAPPED)
+    return rule, wrappers
+
+
 def check_wrappers(saved: Group, own: Group, algorithm: Algorithm) -> None:
-    theirs, ours = (each.get(ALGORITHM, "").removesuffix(INSIDE) for each in (saved, stamp(algorithm, own)))
-    if (found := theirs.partition(_WRAPPED)[2]) != (wanted := ours.partition(_WRAPPED)[2]):
+    (_, found), (_, wanted) = (_rule_and_wrappers(each) for each in (saved, stamp(algorithm, own)))
+    if found != wanted:
         raise ValueError(
             f"the checkpoint has the wrappers [{found}], and this optimizer [{wanted}]. Build it with the "
             "checkpoint's; to go on with others, set group['wrappers'] after loading"
@@ -39,19 +48,27 @@ def needs_count(rule: Rule) -> bool:
     return not (is_muon or isinstance(rule, SGD))
 
 
-def checked(group: Mapping[str, Any], rule: type[Rule]) -> Mapping[str, Any]:
+def checked(group: Group, rule: type[Rule], library: Library | None, states: Iterable[Any]) -> Mapping[str, Any]:
     """The group's settings as `rule` means them. Raises if it is of a newer format or of another algorithm."""
     if group.get(FORMAT, VERSION) > VERSION:
         raise ValueError(f"the checkpoint has format {group[FORMAT]}, newer than {VERSION}: upgrade steepest")
-    name = rule.__name__
-    settings = group if ALGORITHM in group else _from_torch(group, rule)
-    saved = group.get(ALGORITHM, "").removesuffix(INSIDE).partition(_WRAPPED)[0]
-    origins = [saved] if saved else _torch_classes(group)
+    name, saved = rule.__name__, _rule_and_wrappers(group)[0]
+    if library and name in library.rules:
+        return library.group(group)
+    settings = group if saved else _from_torch(group, rule)
+    origins = [library.title] if library else [saved] if saved else _torch_classes(group)
     if settings is None or name not in origins:
-        others = " or ".join(origin for origin in origins if origin != name)
-        others = others or f"one with the settings {sorted(_torch_keys(group))}"
+        keys = sorted({str(key) for state in states if isinstance(state, Mapping) for key in state})
+        others = " or ".join(x for x in origins if x != name and (library or saved or _could_have(x, keys)))
+        others = others or f"one with the settings {sorted(_torch_keys(group))} and the state {keys}"
         raise ValueError(f"the checkpoint is of another algorithm: {others}, not {name}")
     return settings
+
+
+def _could_have(name: str, keys: Collection[str]) -> bool:
+    """Whether torch's class of that name keeps such state. Other libraries' groups may look like its."""
+    rule = getattr(rules, name, None)
+    return not (keys and rule) or name == "Adafactor" or rule().slots().keys() <= set(keys)
 
 
 def _from_torch(group: Mapping[str, Any], rule: type[Rule]) -> Mapping[str, Any] | None:

@@ -17,15 +17,19 @@ from steepest.reading.table import listed
 from steepest.settings.options import Group
 
 
-def receiving(own: list[Group], saved: Sequence[Group], keys: Group) -> tuple[list[Group], list[str]]:
+def receiving(
+    own: list[Group], saved: Sequence[Group], keys: Group, known: Sequence[str] | None = None
+) -> tuple[list[Group], list[str]]:
     """The groups to load into, and the names of the parameters that they treat in another way than `own`.
 
     Args:
         keys: The settings that belong to the split, with their defaults. None is taken over from `own`.
+        known: The names that the checkpoint has for the parameters of `own`.
     """
     if not all(ALGORITHM in group for group in saved):
         return own, []
-    names = _names(own)
+    params = [param for group in own for param in group["params"]]
+    names = dict(zip(params, known, strict=True)) if known else _names(own)
     by_name = {unwrapped(name): param for param, name in names.items()}
     saved_names = list(map(_saved_names, saved))
     if sorted(by_name) == sorted(itertools.chain(*saved_names)) and len(by_name) == _count(own):

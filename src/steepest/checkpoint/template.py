@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from steepest import internals
+from steepest.checkpoint.manifest import PLANNER
 from steepest.formats.codecs import QUANTIZED
 from steepest.formats.entries import STEP, Form, Table
 from steepest.internals import sharding
@@ -24,10 +25,15 @@ class Template:
     def __init__(self) -> None:
         self._marks: dict[int, dict[str, tuple[int, int]]] = {}  # by the parameter's id
 
-    def give_out(self, states: Mapping[Any, Any]) -> None:
-        """Takes the optimizer's state, whose tensors are in a checkpoint on its way out."""
+    def give_out(self, states: Mapping[torch.Tensor, Any]) -> None:
+        """Takes each parameter's state in a checkpoint on its way out."""
         if "torch.distributed.checkpoint" in sys.modules:
             self._marks = {id(param): _marks(state) for param, state in states.items() if isinstance(state, dict)}
+
+    def was_loaded_into(self, param: torch.Tensor, saved: Mapping[str, Any]) -> bool:
+        """Whether `saved` has the count that was given out, and that has been written to."""
+        before, now = self._marks.get(id(param), {}).get(STEP), _marks({STEP: saved.get(STEP)}).get(STEP)
+        return bool(before and now and before != now and before[0] == now[0])
 
     def take_back(
         self, name: str, param: torch.Tensor, saved: Mapping[str, Any], table: Table, group: Group, own: Group
@@ -35,7 +41,7 @@ class Template:
         """The entries that are to be loaded, of those that were `saved` for a parameter of `group`, into `own`."""
         entries, before, now = dict(saved), self._marks.get(id(param), {}), _marks(saved)
         untouched = {key for key in before if before[key] == now.get(key)}
-        has_count = STEP in before.keys() & now.keys() - untouched and before[STEP][0] == now[STEP][0]
+        has_count = self.was_loaded_into(param, saved)
         for slot in table.slots:
             forms = [form for form in table.forms(slot) if form[0].key in entries]
             stale = [form for form in forms if form[-1].key in untouched]  # scales, unlike a shard, are never empty
@@ -44,8 +50,8 @@ class Template:
             elif stale and has_count and _may_differ(stale[0], group) and _is_from_files(group, own):
                 raise ValueError(
                     f"the count of {name} was loaded, but not its {slot.name!r}: the checkpoint lacks the key "
-                    f"{stale[0][0].key!r}, and allow_partial_load skipped it. Load into an optimizer that has the "
-                    "checkpoint's state_dtype, and convert with opt.load_state_dict(other.state_dict())"
+                    f"{stale[0][0].key!r}, and allow_partial_load skipped it. Pass the checkpoint's state_dtype, "
+                    f"or {PLANNER}"
                 )
         return entries
 

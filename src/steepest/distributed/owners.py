@@ -16,6 +16,7 @@ from steepest.binding.launcher import Batch, in_a_call
 from steepest.compiler.operands import Axis
 from steepest.compiler.program import WholeCall
 from steepest.distributed import transfers
+from steepest.distributed.ranks import device_for
 from steepest.trace.graph import AXES, Level
 
 _SHARE = 1 << 24  # the elements that a rank owns in a round, unless one parameter has more
@@ -47,6 +48,7 @@ def deal(
         if axes := [axis for axis in axes if axis.dim in (None, *AXES) or not program.is_matrixwise]:
             has_numbers = any(each.buffer.level is Level.TENSOR for call in program.calls for each in call.results)
             like = torch.empty(0, dtype=torch.float64 if has_numbers else program.dtype, device=device or batch.device)
+            like = like if device else like.to(device_for(axes[0].group, [like]))
             key = like.dtype, like.device, *[(axis.group, axis.dim is None) for axis in axes]
             size = math.prod(geometry.whole) + sum(dict(geometry.opaque).values())
             alike[key].append((size, Owned(batch, axes, (), like)))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from steepest.distributed import fsdp, shards
+from steepest.internals import sharding
 from steepest.tensors.devices import moved
 from steepest.trace.graph import Level
 
@@ -36,9 +37,8 @@ class Ranks:
         self._members = math.prod(map(len, by_members))
         self.params = params
         # Offloaded shards are not where their group can reduce, and a rank of ZeroRedundancyOptimizer may have none.
-        device_type = meshes[0].device_type if meshes else device_type_of(norm_group, params)
-        devices = (param.device for param in params if param.device.type == device_type)
-        self.device = next(devices, torch.device(device_type))
+        sharded = next(filter(shards.is_sharded, params), None)
+        self.device = device_for(norm_group, params) if sharded is None else shards.device_of(sharded)
 
     @staticmethod
     def of(params: Sequence[torch.Tensor], norm_group: Any) -> "Ranks | None":
@@ -78,7 +78,7 @@ def whole_norms(
         if shards.is_sharded(params[index]):
             by_cuts[tuple(shards.Shard(params[index]).groups().values())].append(index)
     for groups, indices in by_cuts.items():
-        device = torch.device(params[indices[0]].device_mesh.device_type)
+        device = shards.device_of(params[indices[0]])
         squares = torch.stack([moved(norms.get(index, torch.zeros(())), device) for index in indices]).square()
         for group in groups:
             torch.distributed.all_reduce(squares, group=group)
@@ -86,7 +86,11 @@ def whole_norms(
     return wholes
 
 
-def device_type_of(group: Any, params: Sequence[torch.Tensor]) -> str:
-    if "nccl" in torch.distributed.get_backend(group):
-        return "cuda"
-    return params[0].device.type if params else "cpu"
+def device_for(group: Any, tensors: Sequence[torch.Tensor]) -> torch.device:
+    """That of the first of these which the group can send. Else its accelerator, if it has one."""
+    types = sharding.device_types(group)
+    if found := next((tensor.device for tensor in tensors if tensor.device.type in types), None):
+        return found
+    if accelerators := [x for x in types if x != "cpu" and ("cpu" not in types or getattr(torch, x).is_available())]:
+        return group.bound_device_id or torch.device(accelerators[0])
+    return torch.device("cpu")

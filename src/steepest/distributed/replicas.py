@@ -11,7 +11,7 @@ from steepest import internals
 from steepest.compiler.pipeline import Pipeline
 from steepest.compiler.tracing import Settings
 from steepest.distributed import shards
-from steepest.distributed.ranks import device_type_of
+from steepest.distributed.ranks import device_for
 from steepest.rules import Rule
 from steepest.tensors.devices import moved
 
@@ -36,7 +36,7 @@ def check_has_work(replica_group: Any, pipelines: Mapping[torch.Tensor, Pipeline
 def check_agreement(replica_group: Any, params: Sequence[torch.Tensor]) -> None:
     """On which parameters have gradients, and on the largest value of one. A GPU checks without being waited for."""
     grads = {index: p.grad for index, p in enumerate(params) if p.grad is not None and not shards.is_sharded(p)}
-    device = torch.device(device_type_of(replica_group, params))
+    device = device_for(replica_group, params)
     samples = (grad for grad in grads.values() if grad.ndim > 1 and grad.numel() and grad.layout == torch.strided)
     largest = next(samples, torch.zeros(1, device=device)).detach().real.amax().nan_to_num()
     which = torch.full((), zlib.crc32(np.array([*grads]).tobytes()), dtype=torch.float64, device=device)

@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from steepest.distributed import shards
-from steepest.distributed.shards import is_sharded
+from steepest.distributed.shards import is_sharded, whole
 from steepest.formats import quantizing
 from steepest.formats.entries import Entry, Form, Table
 from steepest.internals.sharding import joined, lie_alike, local
@@ -35,7 +35,7 @@ def to_local(name: str, param: Any, state: Mapping[str, Any], table: Table) -> M
         entry = table.entries[key]
         if entry.every > 1 and param.ndim and isinstance(value, torch.Tensor) and _is_foreign(param, entry, value):
             has_all = value.shape == param.shape and param.numel() > 1  # which its check refuses
-            entries[key] = value if has_all else _own_samples(name, param, entry, _whole(value))
+            entries[key] = value if has_all else _own_samples(name, param, entry, whole(value))
             continue
         level = table.entries[key].level if is_sharded(param) and isinstance(value, torch.Tensor) else None
         if level is not None and entry.span:
@@ -44,7 +44,7 @@ def to_local(name: str, param: Any, state: Mapping[str, Any], table: Table) -> M
         elif level in _CUT_ALIKE:
             value = shards.Shard(param).cut(value, level) if value.shape == level.shape(param.shape) else value
         else:
-            value = _whole(value)
+            value = whole(value)
         entries[key] = value
     return entries
 
@@ -61,13 +61,13 @@ def from_local(param: Any, entries: Mapping[str, torch.Tensor], table: Table) ->
             value = torch.nn.functional.pad(value.flatten(), (0, shape[-1] - value.numel())).view(
                 *[1] * (len(shape) - 1), -1
             )
+            if table.entries[key].level is Level.BLOCK and len(shape) > param.ndim + 1:
+                value[..., -1] = _cut_twice(param)
             state[key] = joined(param, value, shape, layout.dense_strides(shape, range(len(shape))), placements)
         elif level in _CUT_ALIKE:
-            whole = level.shape(param.shape)
-            stride = (
-                param.stride() if level is Level.ELEMENT else layout.dense_strides(whole, layout.memory_order(param))
-            )
-            state[key] = joined(param, value, whole, stride, shards.placements_at(param, level))
+            size, order = level.shape(param.shape), layout.memory_order(param)
+            stride = param.stride() if level is Level.ELEMENT else layout.dense_strides(size, order)
+            state[key] = joined(param, value, size, stride, shards.placements_at(param, level))
     return state
 
 
@@ -94,8 +94,10 @@ def _flat_layout(param: Any, entry: Entry) -> tuple[torch.Size, list[Any]]:
     return torch.Size([*leading, entry.length(math.prod(longest)) + spare]), placements
 
 
-def _whole(value: Any) -> Any:
-    return value.full_tensor() if is_sharded(value) else value
+def _cut_twice(param: Any) -> int:
+    """Which dimension is. The shape of the scales does not tell, so their last spare entry does."""
+    dims = [placement.dim % param.ndim for placement in param.placements if hasattr(placement, "dim")]
+    return int(max(dims, key=dims.count))
 
 
 def _is_foreign(param: Any, entry: Entry, value: torch.Tensor) -> bool:
@@ -120,8 +122,8 @@ def _own_samples(name: str, param: Any, entry: Entry, saved: torch.Tensor) -> to
         raise ValueError(f"{name} has shape {tuple(param.shape)}, which its {entry.key!r} of {found} does not fit")
     ends = [entry.length(min(size, index * shard)) for index in range(counts[0] + 1)]
     parts = zip(saved.reshape(counts[0], -1), itertools.pairwise(ends), strict=True)
-    whole = torch.cat([part[: stop - start] for part, (start, stop) in parts])
-    own = whole[entry.length(rows[0] * width) : entry.length((rows[-1] + 1) * width)] if rows else whole[:0]
+    every = torch.cat([part[: stop - start] for part, (start, stop) in parts])
+    own = every[entry.length(rows[0] * width) : entry.length((rows[-1] + 1) * width)] if rows else every[:0]
     return torch.nn.functional.pad(own, (0, entry.length(len(rows) * width) - len(own)))
 
 
@@ -132,40 +134,51 @@ def _without_foreign_blocks(name: str, param: Any, state: Mapping[str, Any], tab
         if not (form and form[0].codec and all(isinstance(state.get(entry.key), torch.Tensor) for entry in form)):
             continue
         if _is_foreign(param, form[1], state[form[1].key]):
-            parts = [_whole(state[entry.key]).to(local(param).device) for entry in form]
+            parts = [whole(state[entry.key]).to(local(param).device) for entry in form]
             value = _decoded(name, form, parts, param.shape)
             if (divisor := form[0].divisor) and divisor.name in state:
-                value *= quantizing.unit(form, _whole(state[divisor.name]).to(value.device))
+                value *= quantizing.unit(form, whole(state[divisor.name]).to(value.device))
             state = {key: state[key] for key in state.keys() - {entry.key for entry in form}} | {slot.name: value}
     return state
 
 
 def _decoded(name: str, form: Form, parts: list[torch.Tensor], shape: torch.Size) -> torch.Tensor:
     """A whole slot in float32, shard by shard as the shape of its scales spells them out."""
-    counts = parts[1].shape[:-1] or (1,) * len(shape)
-    if len(counts) != len(shape):
+    scales, counts = parts[1], parts[1].shape[:-1] or (1,) * len(shape)
+    twice = int(scales.flatten()[-1]) if len(counts) == len(shape) + 1 else len(shape)
+    cuts = [counts[dim + (dim > twice) : dim + 1 + (dim >= twice)] for dim in range(len(shape))]
+    longest = math.prod(-(-size // math.prod(own)) for size, own in zip(shape, cuts, strict=True))
+    spare = scales.shape[-1] - form[1].length(longest)
+    is_strided = spare == 2  # as FSDP2 is over tensor parallelism: the second cut was made first
+    if sum(map(len, cuts)) != len(counts) or (scales.ndim > 1 and is_strided and twice == len(shape)):
         raise ValueError(
-            f"the coded state of {name} was saved under another sharding, which cut one dimension twice, and its "
-            "blocks cannot be cut anew. Resume under the old sharding, load the optimizer's state_dict() into one "
-            "with state_dtype=torch.float32, and save that: it can be resharded"
+            f"the coded state of {name} was saved under another sharding, whose blocks cannot be found: it cut a "
+            "dimension three times, or by strides alone. Resume under that, and save with state_dtype=torch.float32"
         )
-    value = torch.empty(shape, dtype=torch.float32, device=parts[0].device)
-    lengths = [-(-size // count) for size, count in zip(shape, counts, strict=True)]
     for entry, part in zip(form, parts, strict=True):
-        if entry.span and parts[1].ndim > 1:
-            fits = part.shape[:-1] == counts and 0 < part.shape[-1] - entry.length(math.prod(lengths)) <= len(shape) + 1
-        else:
-            fits = part.shape == entry.shape(shape)
-        if not fits:
-            raise ValueError(
-                f"{name} has shape {tuple(shape)}, which its {entry.key!r} of {tuple(part.shape)} does not fit"
-            )
-    for shard in itertools.product(*map(range, counts)):
-        own = tuple(slice(index * length, (index + 1) * length) for index, length in zip(shard, lengths, strict=True))
+        has_rows = entry.span and scales.ndim > 1
+        wanted = (*counts, entry.length(longest) + spare) if has_rows else entry.shape(shape)
+        if part.shape != wanted or (has_rows and spare not in (1, 2)):
+            found = tuple(part.shape)
+            raise ValueError(f"{name} has shape {tuple(shape)}, which its {entry.key!r} of {found} does not fit")
+    value = torch.empty(shape, dtype=torch.float32, device=parts[0].device)
+    by_dim = [_slices(size, own, is_strided) for size, own in zip(shape, cuts, strict=True)]
+    for shard, own in enumerate(itertools.product(*by_dim)):
         if size := value[own].numel():
             coded = [
-                part.reshape(*counts, -1)[shard][: entry.length(size)] if entry.span else part[own]
+                part.reshape(math.prod(counts), -1)[shard][: entry.length(size)] if entry.span else part[own]
                 for entry, part in zip(form, parts, strict=True)
             ]
             value[own] = quantizing.decoded(form, coded, value[own].shape, torch.float32)
     return value
+
+
+def _slices(size: int, counts: Sequence[int], is_strided: bool) -> list[slice]:
+    """Of each shard of a dimension that is cut into so many parts, and each of those perhaps again."""
+    found = []
+    for indices in itertools.product(*map(range, counts)):
+        own = range(size)
+        for count, index in list(zip(counts, indices, strict=True))[:: -1 if is_strided else 1]:
+            own = shards.chunk(own, count, index)
+        found.append(slice(own.start, own.stop))
+    return found

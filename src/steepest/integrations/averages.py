@@ -20,12 +20,17 @@ _live: "weakref.WeakSet[Averages]" = weakref.WeakSet()
 class Averages:
     def __init__(self, model: torch.nn.Module, optimizer: Optimizer) -> None:
         self._model, self._optimizer = model, optimizer
-        self._params = {unwrapped(name): param for name, param in model.named_parameters()}
-        self._hooks = [
-            optimizer.register_state_dict_post_hook(self._save_training_weights),
-            model.register_load_state_dict_post_hook(_after_load),
-        ]
+        self._hooks = [model.register_load_state_dict_post_hook(_after_load)]
         _live.add(self)
+
+    @property
+    def _params(self) -> dict[str, torch.Tensor]:
+        """Sharding replaces them."""
+        return {unwrapped(name): param for name, param in self._model.named_parameters()}
+
+    def save_training_weights(self) -> None:
+        """For a trainer that saves the model while the average is `shown`, and the optimizer when it is not."""
+        self._hooks.append(self._optimizer.register_state_dict_post_hook(self._save_training_weights))
 
     def remove(self) -> None:
         _live.discard(self)

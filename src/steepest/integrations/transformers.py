@@ -7,12 +7,14 @@ import math
 import warnings
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 from transformers import TrainerCallback
 
 from steepest.integrations.averages import Averages
-from steepest.integrations.building import arguments_of, build
-from steepest.optim import backward, registry
+from steepest.integrations.building import Reading
+from steepest.integrations.trainer_settings import optimizer_for
+from steepest.optim import backward
 from steepest.optim.optimizer import Optimizer
 from steepest.reading.table import Roles, listed
 from steepest.settings import parsing
@@ -23,16 +25,15 @@ __all__ = ["attach"]
 _REFUSED = {
     "optimizer": "an optimizer already",
     "optimizer_cls_and_kwargs": "optimizer_cls_and_kwargs",
-    "model_init": "model_init, so it makes a new optimizer for each run",
     "is_deepspeed_enabled": "DeepSpeed, which replaces the parameters and clips by itself",
-    "is_fsdp_enabled": "FSDP, which replaces the parameters",
-    "is_fsdp_xla_enabled": "FSDP, which replaces the parameters",
+    "is_fsdp_xla_enabled": "XLA's FSDP, which flattens the parameters",
 }
 _KEPT_ON_RESUME = (*OF_ALL_GROUPS, "ema_decay", "ema_warmup")
+Make = Callable[[Any, Any], tuple[Optimizer, Group]]
 
 
 def attach(
-    trainer: Any, name: str = "adamw", *, roles: Roles | None = None, in_backward: bool = False, **options: Any
+    trainer: Any, name: str | None = None, *, roles: Roles | None = None, in_backward: bool = False, **options: Any
 ) -> Optimizer:
     """Give a `Trainer` one of our optimizers, before `train()`, and return that.
 
@@ -40,9 +41,11 @@ def attach(
     `evaluate()`, `predict()`, `save_model()` and the checkpoints' model files have the averaged weights. The model
     itself keeps the training weights, which checkpoints hold with the optimizer, so that a run resumes exactly.
 
+    Under FSDP2 the optimizer gets the shards. With `model_init`, the same object starts afresh for each new model.
+
     Args:
         trainer: Its arguments give the rate, decay, betas, epsilon and clipping.
-        name: As for `steepest.create`.
+        name: As for `steepest.create`. By default the trainer's `optim`, with its `optim_args`.
         roles: A `steepest.roles` of `trainer.model`, with your overrides. It then says what is decayed, in place of
             the trainer, and what Muon takes.
         in_backward: `step_in_backward` for the length of `train()`, with the trainer's accumulation. That cannot clip
@@ -52,55 +55,58 @@ def attach(
     for attribute, cause in _REFUSED.items():
         if getattr(trainer, attribute, None):
             raise ValueError(f"attach cannot serve this trainer: it has {cause}")
+    if trainer.is_fsdp_enabled and not _has_fsdp2(trainer):
+        raise ValueError("attach cannot serve FSDP1, which flattens the parameters: set fsdp_config={'version': 2}")
     if roles is not None and not set(trainer.model.parameters()) <= set(roles._params.values()):
         raise ValueError("roles is of another model: give steepest.roles the trainer's own, trainer.model")
     earlier = next((each for each in trainer.callback_handler.callbacks if isinstance(each, _Attachment)), None)
-    cls, args = registry.named(name), earlier.args if earlier and earlier.is_attached else trainer.args
-    options = {key: parsing.parsed(value) for key, value in options.items()}
-    adams = {"lr": args.learning_rate, "weight_decay": options.pop("weight_decay", args.weight_decay)}
-    if arguments_of(cls).keys() & {"betas", "adamw_betas"}:
-        adams |= {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    # Without clipping the trainer still logs the norm.
-    options["max_grad_norm"] = options.get("max_grad_norm", max(args.max_grad_norm, 0)) or math.inf
-    optimizer = build(cls, roles or trainer.model, _groups(trainer, roles, adams["weight_decay"]), adams, options)
+    make = functools.partial(optimizer_for, name=name, reading=Reading.of(roles) if roles else None, given=options)
+    optimizer, options = make(trainer, earlier.args if earlier and earlier.is_attached else trainer.args)
     if in_backward := parsing.parsed(in_backward):
-        backward.check(optimizer)
+        backward.check(optimizer, ranks=not trainer.is_fsdp_enabled)
     if earlier:
         earlier.detach()
         trainer.remove_callback(earlier)
-    kept = {key: options[key] for key in _KEPT_ON_RESUME if key in options}
-    attachment = _Attachment(trainer, optimizer, kept, in_backward)
+    attachment = _Attachment(trainer, make, optimizer, options, in_backward)
     trainer.callback_handler.callbacks.insert(0, attachment)  # before any that evaluates
-    trainer.optimizer = optimizer
     return optimizer
 
 
-def _groups(trainer: Any, roles: Roles | None, weight_decay: float) -> list[Group]:
-    """The trainer's own two, so that a checkpoint of its default optimizer fits."""
-    named = [(name, param) for name, param in trainer.model.named_parameters() if param.requires_grad]
-    if roles is None:
-        names = set(trainer.get_decay_parameter_names(trainer.model))
-        decayed = {param for name, param in named if name in names}
-    else:
-        decayed = {param for name, param in roles._params.items() if roles[name].decay}
-    groups = []
-    for is_decayed in True, False:
-        own = {name: param for name, param in named if (param in decayed) == is_decayed}
-        groups.append({"params": [*own.values()], "param_names": [*own], "weight_decay": weight_decay * is_decayed})
-    return groups
+def _has_fsdp2(trainer: Any) -> bool:
+    return getattr(getattr(trainer.accelerator.state, "fsdp_plugin", None), "fsdp_version", 1) == 2
+
+
+def _with_our_planner() -> contextlib.AbstractContextManager[Any]:
+    """Accelerate takes no planner for a sharded checkpoint. It looks torch's up when it loads."""
+    from steepest.integrations.dcp import LoadPlanner
+
+    return mock.patch("torch.distributed.checkpoint.default_planner.DefaultLoadPlanner", LoadPlanner)
+
+
+def _within(block: Callable[[], contextlib.AbstractContextManager[Any]], method: Callable[..., Any]) -> Any:
+    @functools.wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with block():
+            return method(*args, **kwargs)
+
+    return wrapper
 
 
 class _Attachment(TrainerCallback):  # type: ignore[misc]
-    """All that `attach` changes in a trainer. `kept` has the options that no checkpoint changes."""
+    """All that `attach` changes in a trainer."""
 
-    def __init__(self, trainer: Any, optimizer: Optimizer, kept: Group, in_backward: bool) -> None:
-        self._trainer, self._optimizer, self._kept = trainer, optimizer, kept
-        self.args, self.is_attached = trainer.args, True
-        self._averages = Averages(trainer.model, optimizer)
-        changes = {name: self._on_the_average(getattr(trainer, name)) for name in ("evaluate", "predict", "save_model")}
+    def __init__(self, trainer: Any, make: Make, optimizer: Optimizer, options: Group, in_backward: bool) -> None:
+        self._trainer, self._make, self._optimizer, self._in_backward = trainer, make, optimizer, in_backward
+        self.args, self.is_attached, self._training = trainer.args, True, contextlib.ExitStack()
+        self._begin(options)
+        blocks: dict[str, Any] = dict.fromkeys(("evaluate", "predict", "save_model"), lambda: self._averages.shown())
+        blocks["train"] = lambda: self._training
+        if trainer.is_fsdp_enabled:  # then the first of these saves the model too
+            blocks |= {"_save_optimizer_and_scheduler": blocks["save_model"]}
+            blocks |= {"_load_optimizer_and_scheduler": _with_our_planner}
+        changes = {name: _within(block, getattr(trainer, name)) for name, block in blocks.items()}
         changes["log"] = functools.partial(self._log, trainer.log)
-        self._in_backward, self._training = in_backward, contextlib.ExitStack()
-        changes["train"] = self._within_training(trainer.train)
+        changes["create_optimizer"] = functools.partial(self._create_optimizer, trainer.create_optimizer)
         if hasattr(trainer, "_clip_grad_norm") and hasattr(trainer, "_get_grad_norm"):
             changes["_clip_grad_norm"] = changes["_get_grad_norm"] = lambda *_, **__: None
         else:
@@ -110,6 +116,25 @@ class _Attachment(TrainerCallback):  # type: ignore[misc]
         self._replaced = {name: vars(trainer).get(name) for name in changes}
         vars(trainer).update(changes)
         optimizer.register_load_state_dict_post_hook(self._keep_options)
+
+    def _begin(self, options: Group) -> None:
+        self._kept = {key: options[key] for key in _KEPT_ON_RESUME if key in options}  # which no checkpoint changes
+        self._averages = Averages(self._trainer.model, self._optimizer)
+        if not self._trainer.is_fsdp_enabled:
+            self._averages.save_training_weights()
+        self._trainer.optimizer = self._optimizer
+
+    def _create_optimizer(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The model may be a new one, or have been sharded for an evaluation."""
+        trainer = self._trainer
+        is_new = trainer.optimizer is None and trainer.model_init is not None
+        may_be_sharded = trainer.is_fsdp_enabled and trainer.optimizer is self._optimizer
+        if is_new or (may_be_sharded and set(trainer.model.parameters()).isdisjoint(self._optimizer._params())):
+            fresh, options = self._make(trainer, self.args)
+            self._averages.remove()
+            self._optimizer._become(fresh)
+            self._begin(options)
+        return create(*args, **kwargs)
 
     def detach(self) -> None:
         for name, old in self._replaced.items():
@@ -136,30 +161,18 @@ class _Attachment(TrainerCallback):  # type: ignore[misc]
                 f"{listed(missing)} would not be trained, having been added or unfrozen after attach: "
                 "set trainer.optimizer = None, and call attach again"
             )
+        optimizer._follow_gradients()  # of the shards
         if self._in_backward:
             self._training.close()  # a smaller batch may be tried
-            passes = self._trainer.args.gradient_accumulation_steps
+            # FSDP2 hands on only the gradients that it has reduced.
+            syncs_each = self._trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+            is_one = self._trainer.is_fsdp_enabled and not syncs_each
+            passes = 1 if is_one else self._trainer.args.gradient_accumulation_steps
             self._training.enter_context(backward.step_in_backward(optimizer, passes))
 
     def on_train_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         if self.is_attached and args.load_best_model_at_end and state.best_model_checkpoint is not None:
             self._averages.restart()  # however this version has loaded it
-
-    def _within_training(self, train: Callable[..., Any]) -> Any:
-        @functools.wraps(train)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            with self._training:
-                return train(*args, **kwargs)
-
-        return wrapper
-
-    def _on_the_average(self, method: Callable[..., Any]) -> Any:
-        @functools.wraps(method)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            with self._averages.shown():
-                return method(*args, **kwargs)
-
-        return wrapper
 
     def _log(self, log: Callable[..., None], logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and (norm := self._optimizer.last_step.grad_norm) is not None:

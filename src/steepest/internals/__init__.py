@@ -1,6 +1,7 @@
 """All that we use of torch's private interface. A new version of torch can break only this folder."""
 
 from collections.abc import Callable
+from fnmatch import fnmatch
 from typing import Any
 
 import torch
@@ -57,3 +58,8 @@ def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
 def load_hooks(optimizer: torch.optim.Optimizer) -> tuple[Any, Any]:
     """Those before and after `load_state_dict`, by their ids."""
     return optimizer._optimizer_load_state_dict_pre_hooks, optimizer._optimizer_load_state_dict_post_hooks
+
+
+def hook_tables(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """The attributes that have its hooks."""
+    return {name: x for name, x in vars(optimizer).items() if fnmatch(name, "_optimizer_*_hooks")}

@@ -1,10 +1,11 @@
 """Of `DTensor`, FSDP and ZeRO. Their modules are slow to import, and without them there are no such objects."""
 
 import gc
+import inspect
 import sys
 import traceback
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -80,6 +81,31 @@ def reshard(params: Collection[torch.Tensor]) -> None:
     for wrapper in {fsdp1_wrapper(param) for param in params if is_flattened(param)} - {None}:
         if wrapper._is_root is not None:  # else it has had no forward pass
             fsdp._runtime_utils._reshard(wrapper, wrapper._handle, True)
+
+
+def device_types(group: Any) -> list[str]:
+    """Those whose tensors it can send."""
+    return [device.type for device in group._device_types]
+
+
+def _variables_of(function: str) -> Mapping[str, Any]:
+    """If that function of `torch.distributed.checkpoint.state_dict` has called us, its variables. It does not say."""
+    module = sys.modules.get("torch.distributed.checkpoint.state_dict")
+    code = inspect.unwrap(getattr(module, function)).__code__ if module else None
+    frames = traceback.walk_stack(None) if code else ()
+    return next((frame.f_locals for frame, _ in frames if frame.f_code is code), {})
+
+
+def is_gathering() -> bool:
+    """Whether `get_state_dict` has called us."""
+    return bool(_variables_of("_get_optim_state_dict"))
+
+
+def whole_checkpoint_being_loaded() -> tuple[Any, bool] | None:
+    """That of the `set_state_dict` with `full_state_dict` which has called us, and whether only rank 0 has it."""
+    if not (found := _variables_of("_load_optim_state_dict")) or found["info"].fsdp_modules:
+        return None
+    return found["optim_state_dict"], found["info"].broadcast_from_rank0 and torch.distributed.is_initialized()
 
 
 def of_fsdp2() -> set[int]:

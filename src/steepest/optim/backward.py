@@ -26,10 +26,10 @@ _FEWEST_BUNDLES = 64
 _live: "weakref.WeakSet[_InBackward]" = weakref.WeakSet()
 
 
-def check(optimizer: Optimizer) -> None:
-    """Raise unless it can step in the backward pass."""
+def check(optimizer: Optimizer, ranks: bool = True) -> None:
+    """Raise unless it can step in the backward pass. `ranks`: on these, without being sharded first."""
     _check_groups(optimizer)
-    _check_ranks(optimizer._params())
+    _check_ranks(optimizer._params() if ranks else ())
     for group in optimizer.param_groups:
         settings = Settings(pipeline_of(optimizer._stepper.algorithm, group))
         trained = [param for param in group["params"] if param.requires_grad and not torch.nn.parameter.is_lazy(param)]

@@ -12,7 +12,7 @@ from steepest import internals
 from steepest.averaging import swapping
 from steepest.averaging.interpolated import MODE
 from steepest.averaging.resting import Resting
-from steepest.checkpoint import convert, origin, regrouping
+from steepest.checkpoint import convert, origin, planned, regrouping
 from steepest.distributed import fsdp, shards
 from steepest.distributed.ranks import Ranks
 from steepest.distributed.replicas import check_has_work
@@ -164,6 +164,14 @@ class Optimizer(Evaluation):
             self._stepper.resumed = swapping.Resumed(weights, self._evaluated())
         self._follow_gradients()
 
+    def _become(self, fresh: "Optimizer") -> None:
+        """Take the place of a new optimizer of this class, and keep only the user's hooks."""
+        hooks = internals.hook_tables(self)
+        vars(self).clear()
+        vars(self).update(vars(fresh) | hooks)
+        self._stepper.hooks = None
+        self._follow_gradients()
+
     def _follow_gradients(self) -> None:
         if self._stepper.hooks:
             self._stepper.hooks.follow()
@@ -273,7 +281,7 @@ class Optimizer(Evaluation):
         return groups
 
     def _layout(self) -> convert.Layout:
-        return convert.Layout(self._stepper.algorithm, self._as_stepped)
+        return convert.Layout(self._stepper.algorithm, self._as_stepped, self._split_keys())
 
     def _split_keys(self) -> Group:
         """For a class that splits a model by itself: the keys in which its groups say how, with their defaults."""
@@ -327,9 +335,8 @@ class Optimizer(Evaluation):
         stepper, groups = self._stepper, self._groups()
 
         def on_its_way(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-            saved = convert.written(saved, self._layout(), groups, stepper.averaging, self._saves_first_states)
-            stepper.template.give_out(self.state)
-            return saved
+            flags = stepper.averaging, self._saves_first_states
+            return convert.written(saved, self._layout(), groups, stepper.template, *flags)
 
         # Ahead of the user's hooks, which may change the layout.
         with self.register_state_dict_post_hook(on_its_way, prepend=True):
@@ -340,15 +347,15 @@ class Optimizer(Evaluation):
         return convert.expanded(self.state_dict(), self._layout(), self.param_groups)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take a copy of a checkpoint of this class or torch's. If it does not fit, raise and change nothing."""
+        """Take a copy of a checkpoint: ours, torch's or a known library's. If it does not fit, nothing changes."""
         if self._stepper.averaging:
             raise RuntimeError("load_state_dict() was called inside ema_weights(), which would undo it at its end")
         state_dict = state_dict.copy()
         pre_hooks, post_hooks = internals.load_hooks(self)
         for pre_hook in pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
-        count = len(self._groups())
-        own, moved = regrouping.receiving(self._groups(), state_dict.get("param_groups", ()), self._split_keys())
+        count, (state_dict, names) = len(self._groups()), planned.whole(state_dict)
+        own, moved = regrouping.receiving(self._groups(), state_dict.get("param_groups", ()), self._split_keys(), names)
         with torch.inference_mode(False):  # later steps write to it
             groups, state = convert.read(state_dict, self._layout(), own, self._requested, self._stepper.template)
         with self._stepper.lock:

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from steepest.rules import Rule
+from steepest.settings import foreign
 from steepest.settings.algorithm import wrapper_keys
 from steepest.settings.options import TABLE, TORCH_FLAGS, refuse_unknown
 
@@ -69,11 +70,13 @@ def _meant(value: Any) -> Any:
 
 def configurable(cls: Class) -> Class:
     """Let one of our classes take every argument as text, and let `help()` show the options that all share."""
-    init = takes_text(cls.__init__)  # type: ignore[misc]
+    init = cls.__init__  # type: ignore[misc]
     known = [name for name in (*inspect.signature(cls).parameters, *_OPTIONS) if name != "options"]
 
+    @takes_text
     @functools.wraps(init)
     def __init__(self: object, *args: Any, **kwargs: Any) -> None:
+        kwargs = foreign.translated(type(self), kwargs, known)
         refuse_unknown(type(self).__name__, kwargs, known + wrapper_keys(kwargs))  # the base class takes any field
         init(self, *args, **kwargs)
 
