@@ -35,6 +35,7 @@ nav:
       - sparse.md
       - memory.md
       - checkpoints.md
+      - divergence.md
   - In a training setup:
       - configuration.md
       - trainers.md

@@ -8,7 +8,18 @@ from torch.testing import assert_close
 
 import steepest
 from tests.distributed.pool import on_ranks
-from tests.distributed.support import all_reduces, assert_whole_close, fit, line, make_model, sharded, spread, whole
+from tests.distributed.support import (
+    all_reduces,
+    assert_whole_close,
+    fit,
+    line,
+    loss_of,
+    make_model,
+    sharded,
+    spread,
+    whole,
+)
+from tests.optim.test_metrics import assert_tracked
 from tests.support import make_params
 
 
@@ -57,3 +68,19 @@ def test_a_sharded_gradient_is_judged_by_its_whole_norm(name, backend):
     assert_close(*sides, equal_nan=True)
     assert report.skipped
     assert not any(weights.isnan().any() for weights in sides[0][:4])
+
+
+@pytest.mark.parametrize("clip_by", ["model", "tensor"])
+@pytest.mark.parametrize("backend_name", ["llvm", "torch"])
+@on_ranks(2)
+def test_tracked_norms_are_the_whole_tensors_and_one_rank_may_read_them(backend_name, clip_by):
+    params = list((model := sharded(make_model())).parameters())
+    optimizer = steepest.LAMB(params, track_norms=True, skip_nonfinite=True, clip_by=clip_by, backend=backend_name)
+    for step in range(3):
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        if step == 1 and torch.distributed.get_rank() == 1:
+            params[2].grad.to_local()[0, 0] = torch.nan
+        assert_tracked(optimizer, params, optimizer.step)
+    assert all_reduces(lambda: (optimizer.metrics(), optimizer.last_skip)) == []
+    assert optimizer.last_skip[:2] == (2, "2")

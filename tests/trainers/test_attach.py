@@ -387,3 +387,13 @@ def test_with_model_init_each_run_has_a_fresh_optimizer_behind_the_same_object(t
         assert_close(trained(trainer.model), trained(plain.model), **BITWISE)
         assert trainer.evaluate()["eval_loss"] == logged(plain, "eval_loss")[-1]
     assert steps[:STEPS] == steps[STEPS : 2 * STEPS] == logged(plain, "grad_norm")
+
+
+def test_a_nan_between_two_logs_shows_in_the_log(tmp_path):
+    trainer = make_trainer(tmp_path, max_steps=10, logging_steps=5, eval_strategy="no", save_strategy="no")
+    optimizer, weight = attach(trainer, skip_nonfinite=True, track_norms=True), trainer.model.model.norm.weight
+    weight.register_hook(lambda grad: grad * math.nan if trainer.state.global_step == 6 else grad)
+    trainer.train()
+    assert (logged(trainer, "skipped_steps"), logged(trainer, "clipped_steps")) == ([0, 1], [5, 9])
+    assert optimizer.last_skip[:2] == (7, "model.norm.weight")
+    assert logged(trainer, "weight_norm/model.norm.weight")[-1] == pytest.approx(weight.norm().item())

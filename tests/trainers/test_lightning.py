@@ -102,3 +102,12 @@ def test_without_one_of_our_optimizers_it_raises(tmp_path):
     module.configure_optimizers = lambda: torch.optim.AdamW(module.parameters())
     with pytest.raises(ValueError, match="no steepest optimizer"):
         make_trainer(tmp_path).fit(module, DATA)
+
+
+def test_the_metrics_are_logged_at_the_trainers_pace(tmp_path):
+    module, logger, logs = Lit("adamw"), lightning.pytorch.loggers.CSVLogger(tmp_path), {}
+    module.configure_optimizers = lambda: steepest.AdamW(module, max_grad_norm=1e-3, track_norms=True)
+    logger.log_metrics = lambda metrics, step: logs.update({step: metrics})
+    make_trainer(tmp_path, logger=logger, log_every_n_steps=4).fit(module, DATA)
+    assert {step: each["clipped_steps"] for step, each in logs.items()} == {3: 4, 7: 8}
+    assert logs[7]["weight_norm/model.0.weight"] == pytest.approx(module.model[0].weight.norm().item())

@@ -140,6 +140,10 @@ class Launcher(abc.ABC):
     def bind(self, batch: int, start: int, stop: int) -> Action:
         """The action that runs these launches of a batch. The launcher must outlive it."""
 
+    def gauges(self, batch: int) -> torch.Tensor:
+        """Those of its last pass, which has run: a new row for each record."""
+        raise NotImplementedError
+
     def readdress(self, batch: int, launch: int, addresses: Mapping[Buffer, Sequence[int]]) -> None:
         """Give these buffers other addresses, one for each record."""
         raise NotImplementedError

@@ -48,6 +48,7 @@ class Inputs:
         self.operands: dict[int, Operands] = {}  # of those that cannot be guarded, and of gathered rows
         self.sparse: dict[int, SparseGrad] = {}  # of the tables that are stepped by rows
         self.shared: list[Value] = [0.0, 1.0, 0.0]  # a `GradSummary`, then the totals, then the shared slots
+        self.gauges: dict[tuple[int, ...], torch.Tensor] = {}  # by indices, a row of `GAUGES` for each
         self.scratch: dict[object, Any] = {}  # by the action or the batch that it belongs to
 
     @property

@@ -67,6 +67,7 @@ class KernelLauncher(Launcher):
         coupled = max([len(program.totals) + len(program.shared_stores) for program, *_ in by_program])
         shared = torch.zeros(len(GradSummary._fields) + coupled, dtype=torch.float64, device=device)
         self._native: table.Launcher = cls([each.batch for each in self._tables], starts[-1], shared)
+        self._norm = shared[0]
         self._grads, self._places, self._run = grads, np.array(self._indices), None
         if self._indices == list(range(first := self._indices[0], stop := first + len(records))):
             self._run = self._native.grads.data, grads[first:stop].data  # NumPy is slow to copy a few
@@ -109,13 +110,12 @@ class KernelLauncher(Launcher):
             cast(sparse_rows.Launcher, self._native).take(found.rows.words() if found else sparse_rows.NO_WORDS)
 
     def norm(self) -> torch.Tensor:
-        return self._native.shared[0]
+        return self._norm
 
     def norms(self, by_tensor: bool) -> Norms:
         if not by_tensor:
             self._native.measure_each()
-        norms, indices, grads = self._native.norms.clone(), self._indices, self._native.grads.copy()
-        return lambda: {index: norm for index, norm, grad in zip(indices, norms.unbind(), grads, strict=True) if grad}
+        return Norms(self._indices, self._native.norms.clone(), self._native.grads.copy())
 
     def set_norms(self, norms: Mapping[int, torch.Tensor]) -> None:
         own = self._native.norms
@@ -164,6 +164,12 @@ class _KernelBatch(Batch):
             if buffers := {x: late[x.name] if x in pass_.stores else None for x in pass_.buffers if x.name in late}:
                 actions.append(functools.partial(self._address, index, buffers))
         return [*actions, self._native.bind(self._number, start, stop)]
+
+    def gauging(self) -> list[Action]:
+        return [self._gauge] if self.program.passes[-1].gauges else []
+
+    def _gauge(self, inputs: Inputs) -> None:
+        inputs.gauges[tuple(self.indices)] = self._native.gauges(self._number)
 
     def _address(self, index: int, buffers: Mapping[Buffer, Buffer | None], inputs: Inputs) -> None:
         """Give a pass the results that it reads, and memory for the arguments that it writes."""

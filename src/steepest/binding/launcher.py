@@ -2,8 +2,9 @@
 
 import abc
 import enum
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -16,8 +17,6 @@ from steepest.trace.graph import Buffer, Value
 
 Action: TypeAlias = Callable[[Inputs], object]
 """A part of a step. If it is called again before the next one, as after an interrupt, it only does what is left."""
-Norms: TypeAlias = Callable[[], dict[int, torch.Tensor]]
-"""Gives each gradient's norm by its index. Later steps leave them alone."""
 
 _WHOLE_BATCH = {"cpu": 1 << 20}  # elements at a time: what stays in the cache, and elsewhere what bounds the memory
 _LARGEST_WHOLE_BATCH = 1 << 25
@@ -59,6 +58,18 @@ class Record(NamedTuple):
         return Record(route, program, *where, operands.bucket, operands.group, operands.seed)
 
 
+class Norms(NamedTuple):
+    """Of the gradients at these indices. Later steps leave them alone."""
+
+    indices: Sequence[int]
+    values: torch.Tensor  # 0 where there is no gradient
+    present: Iterable[object] | None  # whether there is one. None: everywhere
+
+    def by_index(self) -> dict[int, torch.Tensor]:
+        pairs = zip(self.indices, self.values.unbind(), strict=True)
+        return dict(pairs if self.present is None else itertools.compress(pairs, self.present))
+
+
 class Sums(NamedTuple):
     """Some of a batch's reductions, one after the other, each in row-major order."""
 
@@ -88,6 +99,10 @@ class Batch(abc.ABC):
     @abc.abstractmethod
     def passes(self, start: int, stop: int) -> list[Action]:
         """The actions that run these of the program's."""
+
+    def gauging(self) -> list[Action]:
+        """Those that put its last pass's gauges into the inputs, unless that does so itself."""
+        return []
 
     @abc.abstractmethod
     def sums(self, wanted: Sequence[tuple[int, Buffer]]) -> Sums:

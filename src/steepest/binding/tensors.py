@@ -63,7 +63,8 @@ class TensorLauncher(Launcher):
         return norms.total_norm(list(self._norms.values()))
 
     def norms(self, by_tensor: bool) -> Norms:
-        return self._norms.copy().copy
+        norms = list(self._norms.values())
+        return Norms(list(self._norms), torch.stack(norms) if norms else torch.zeros(0, dtype=torch.float64), None)
 
     def set_norms(self, norms: Mapping[int, torch.Tensor]) -> None:
         self._norms.update({index: norms[index] for index in self._norms})
@@ -113,6 +114,8 @@ class _TensorBatch(Batch):
             if (run := inputs.scratch.get((self, LAST))) is None:
                 run = self._begun(start, stop, targets, inputs)
             run.finish()
+        if run.gauges is not None:
+            inputs.gauges[tuple(self.indices)] = run.gauges
         if results := run.results:
             complex_ = {name for name in results if targets[0][name].is_complex()}
             results = results | {name: torch.view_as_complex(results[name].contiguous()) for name in complex_}

@@ -159,8 +159,8 @@ def _merge(own: Group, saved: Group, algorithm: Algorithm, requested: Set[str]) 
     group = own | {key: _copied(value, own.get(key)) for key, value in saved.items() if key not in _OWN}
     group.update({name: own[name] for name in requested - options.switched_on(algorithm.rule, saved) if name in own})
     group["state_dtype"] = own["state_dtype"]  # the state is converted to it
-    if "grad_dtype" in saved and "grad_dtype" not in fields.names(algorithm.rule):  # nothing stored depends on it
-        group["grad_dtype"] = own.get("grad_dtype")
+    for name in saved.keys() & options.OF_THE_LOADER - {*fields.names(algorithm.rule)}:
+        group[name] = own.get(name, options.OPTIONAL[name])
     algorithm.settle(group, {})
     if learning_rates.RELATIVE not in saved and "initial_lr" in saved:
         group[learning_rates.RELATIVE] = float(saved["initial_lr"])

@@ -8,12 +8,12 @@ import torch
 from steepest.checkpoint.matching import unwrapped
 from steepest.checkpoint.origin import ALGORITHM, WITH
 from steepest.formats.entries import EMA, EMA_SHARE, RESIDUAL, STEP
-from steepest.settings.options import Group
+from steepest.settings.options import OF_THE_LOADER, Group
 
 PLANNER = "give dcp.load planner=steepest.integrations.dcp.LoadPlanner()"
 LONGEST_COUNT = 2**24  # below this a count is saved in float32
 _ENTRIES = (EMA, EMA_SHARE, RESIDUAL)  # a missing slot is noticed by itself
-_CHECKED_ELSEWHERE = ("wrappers", "grad_dtype")
+_CHECKED_ELSEWHERE = ("wrappers", *OF_THE_LOADER)
 
 
 def of(group: Group, states: Sequence[Any], optional: Mapping[str, Any]) -> str:

@@ -85,6 +85,13 @@ class Clipping:
     def may_skip(self) -> bool:
         return self.skip_nonfinite or self.loss_scaled or self.skip_above is not None
 
+    def judge(self, norm: float) -> tuple[bool, bool]:
+        """Whether `decide` clips and skips at that unscaled norm, in a small part of its time."""
+        limit, spike = self.max_grad_norm, self.skip_above
+        if (self.skip_nonfinite and not norm < math.inf) or (spike is not None and not norm <= (spike or math.inf)):
+            return False, True
+        return limit is not None and bool(0 < limit < norm + 1e-6), False
+
     def decide(self, stats: GradSummary) -> Decision:
         """A limit on a GPU has not been checked, so here one that is not above 0 is off."""
         norm: Value = None

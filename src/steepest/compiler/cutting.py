@@ -26,6 +26,7 @@ _FIRST = Stage(0, 0)
 class _Draft:
     stores: dict[Buffer, Node] = field(default_factory=dict)
     reductions: list[Reduction] = field(default_factory=list)
+    gauges: list[Reduction] = field(default_factory=list)
     copies: dict[Buffer, Buffer] = field(default_factory=dict)
     unless: dict[Buffer, Node] = field(default_factory=dict)
 
@@ -85,10 +86,15 @@ class Cutter:
         self._stored = functools.cache(self._store)
         self._result = functools.cache(self._take_result)
 
-    def cut(self, stores: Mapping[Buffer, Node], shared_stores: Mapping[str, Node]) -> Program:
+    def cut(
+        self, stores: Mapping[Buffer, Node], shared_stores: Mapping[str, Node], gauges: Mapping[str, Node]
+    ) -> Program:
         for total in self._trace.totals:  # this parameter's share counts even if it makes no use of the total
             self._summed(total)
         last = _Draft()
+        for name, node in gauges.items():
+            result = Buffer(name, torch.float64, Level.TENSOR)
+            last.gauges.append(Reduction(result, "squares", self._lowered(node, Level.ELEMENT)))
         for buffer, node in stores.items():
             if buffer.level is Level.ELEMENT and isinstance(stays := _when_it_stays(buffer, node), Node):
                 last.unless[buffer] = self._lowered(stays, Level.ELEMENT)
@@ -119,7 +125,18 @@ class Cutter:
         own = self._buffers if domain is Level.ELEMENT else self._buffers[:1]
         buffers = tuple(dict.fromkeys([*own, *used, *draft.copies.values()]))
         dtype = self._trace.dtype if domain is Level.ELEMENT else torch.float64
-        return Pass(buffers, stores, skip, dtype, reductions, draft.copies, draft.unless, stage, domain)
+        return Pass(
+            buffers,
+            stores,
+            skip,
+            dtype,
+            reductions,
+            draft.copies,
+            draft.unless,
+            stage,
+            domain,
+            gauges=tuple(draft.gauges),
+        )
 
     def _find_stage(self, node: Node) -> Stage:
         """The first in which `node` can be computed."""

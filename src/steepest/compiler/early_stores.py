@@ -10,7 +10,7 @@ from steepest.compiler.program import Program, is_skipped_alone
 from steepest.formats.entries import PARAM
 from steepest.trace import graph
 from steepest.trace.graph import Buffer, Kind, Level, Node
-from steepest.trace.passes import Pass, substituted
+from steepest.trace.passes import Pass
 
 
 def with_early_stores(program: Program) -> Program:
@@ -24,10 +24,10 @@ def with_early_stores(program: Program) -> Program:
     if not (stores := _finished(early, last)):
         return program
     loads = {node: graph.load(buffer) for buffer, node in stores.items()}
-    rest = substituted({buffer: node for buffer, node in last.stores.items() if buffer not in stores}, loads)
+    rest = {buffer: node for buffer, node in last.stores.items() if buffer not in stores}
     passes = {
         early: dataclasses.replace(early, stores=stores, skip=last.skip),
-        last: dataclasses.replace(last, stores=rest),
+        last: dataclasses.replace(last, stores=rest).with_nodes(loads),
     }
     return dataclasses.replace(program, parts=tuple([passes.get(x, x) for x in program.passes]), writes_early=True)
 

@@ -11,7 +11,7 @@ from steepest.backends import quantized_grads
 from steepest.backends.quantized_grads import SCALES
 from steepest.compiler.clipping import Clipping, GradSummary
 from steepest.formats import average, codecs, rounding
-from steepest.formats.entries import EMA, GRAD, MOVED, PARAM, RESIDUAL, STEP, Form, SlotSpec, Table
+from steepest.formats.entries import EMA, GAUGES, GRAD, MOVED, PARAM, RESIDUAL, STEP, Form, SlotSpec, Table
 from steepest.formats.rounding import Noise
 from steepest.rules import Rule, Slot
 from steepest.rules.base import INT4, Slots, Update
@@ -40,6 +40,7 @@ class Pipeline:
     ema_warmup: bool
     maximize: bool
     grad_dtype: torch.dtype | None
+    track_norms: bool
     by_rows: bool = False  # whether it runs on looked-up rows, whose average has caught up already
     by_blocks: bool = False  # whether the gradient -0.0 marks an element that only shares a block with looked-up ones
 
@@ -56,6 +57,7 @@ class Pipeline:
         ema_warmup: bool = True,
         maximize: bool = False,
         grad_dtype: torch.dtype | None = None,
+        track_norms: bool = False,
     ) -> "Pipeline":
         """`skippable`: whether the state may come from a step that was skipped."""
         declared = _slots(rule).items()
@@ -66,7 +68,8 @@ class Pipeline:
         first_values = tuple([(name, slot.init) for name, slot in declared if skippable and _declares_number(slot)])
         copies = tuple([(name, slot.until or MOVED) for name, slot in declared if slot.copies_weights])
         storage, switches = (state_dtype, rounding, bool(differentiable)), (lazy, bool(ema_warmup), bool(maximize))
-        return Pipeline(rule, table, clipping, ema_decay, *storage, first_values, copies, *switches, grad_dtype)
+        gradients = grad_dtype, bool(track_norms)
+        return Pipeline(rule, table, clipping, ema_decay, *storage, first_values, copies, *switches, *gradients)
 
     def slots(self) -> Mapping[str, Slot]:
         return _slots(self.rule)
@@ -130,7 +133,16 @@ class Pipeline:
             slots = self._spared(idle, state, slots)
         noise = Noise(graph.seed(), step, graph.index(), given)
         stored = self._encoded(new_param, slots, forms, old, noise, idle)
-        return {STEP: step, **self._averaged(old), **stored}, decision.skipped
+        gauges = self._gauges(given, old[PARAM], stored[PARAM], stats) if self.track_norms and not self.by_rows else {}
+        return {STEP: step, **self._averaged(old), **stored, **gauges}, decision.skipped
+
+    def _gauges(self, grad: Node, before: Node, stored: Value, stats: GradSummary) -> dict[str, Value]:
+        """The weights are those that a copy of the parameter would show."""
+        if getattr(stored, "level", None) is not Level.ELEMENT:  # the rule has given one value for all
+            stored = ops.where(before > 0, stored, stored)
+        after = rounding.as_stored(stored, before.detail.dtype)
+        grad = grad * (1 / stats.loss_scale) if self.clipping.loss_scaled else grad
+        return dict(zip(GAUGES, (grad, after, after - before), strict=True))
 
     def stepped(self, param: Value, grad: Value, state: Slots, count: Value) -> Update:
         """The rule's part. `count` is that of the steps before this one."""

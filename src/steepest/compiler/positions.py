@@ -1,10 +1,8 @@
 """A kernel knows an element's offset in this rank's memory. This leads from there to its place in the parameter."""
 
-import dataclasses
-
 from steepest.trace import graph
 from steepest.trace.graph import Kind, Level, Node
-from steepest.trace.passes import Pass, substituted
+from steepest.trace.passes import Pass
 
 
 def from_offsets(pass_: Pass, runs: int) -> Pass:
@@ -16,8 +14,4 @@ def from_offsets(pass_: Pass, runs: int) -> Pass:
     for length, stride in zip(places[:-2:2], places[1:-2:2], strict=True):
         outer = graph.apply("udiv", rest, length)
         position, rest = position + (rest - outer * length) * stride, outer
-    by = {node: position + rest * places[-1] for node in pass_.body if node.op == "position"}
-    new = substituted(dict(enumerate([*pass_.stores.values(), *(each.operand for each in pass_.reductions)])), by)
-    stores = dict(zip(pass_.stores, new.values(), strict=False))
-    reductions = [each._replace(operand=new[index]) for index, each in enumerate(pass_.reductions, len(stores))]
-    return dataclasses.replace(pass_, stores=stores, reductions=tuple(reductions))
+    return pass_.with_nodes({node: position + rest * places[-1] for node in pass_.body if node.op == "position"})

@@ -15,7 +15,7 @@ from steepest.compiler.operands import Operands
 from steepest.compiler.pipeline import Pipeline, arithmetic_dtype
 from steepest.compiler.program import Program
 from steepest.compiler.trial import Trial
-from steepest.formats.entries import EMA, EMA_SHARE, EMA_STEPS, GRAD, PARAM, STEP, Table
+from steepest.formats.entries import EMA, EMA_SHARE, EMA_STEPS, GAUGES, GRAD, PARAM, STEP, Table
 from steepest.rules import fields
 from steepest.trace import graph
 from steepest.trace.graph import Buffer, Kind, Level, Node, TraceError, Value
@@ -52,7 +52,7 @@ class Settings:
         self.hyperparameters: list[Value] = []
         self.kernel_key = fields.split(pipeline, self.hyperparameters)
         self.clipping, self.differentiable = pipeline.clipping, pipeline.differentiable
-        self.table, self.grad_dtype = pipeline.table, pipeline.grad_dtype
+        self.table, self.grad_dtype, self.track_norms = pipeline.table, pipeline.grad_dtype, pipeline.track_norms
         self._pipeline: Pipeline | None = pipeline
         self._zeros: list[bool] | None = None
         self._traces: dict[Hashable, _Traces] = {}
@@ -209,10 +209,13 @@ def _with_shared(own: list[Buffer], table: Table) -> dict[str, Buffer]:
 
 def _cut(pipeline: Pipeline, table: Table, new: Mapping[str, Value], skip: Value, own: list[Buffer]) -> Program:
     buffers = _with_shared(own, table)
-    stores = {buffers[name]: _checked(pipeline, buffers[name], value) for name, value in new.items()}
+    stores = {
+        buffers[name]: _checked(pipeline, buffers[name], value) for name, value in new.items() if name not in GAUGES
+    }
     shared_stores = {name: stores.pop(buffers[name]) for name in table.shared}
     _check_shared(pipeline, shared_stores)
-    return Cutter(graph.active(), own, table.shared, skip).cut(stores, shared_stores)
+    gauges = {name: new[name] for name in GAUGES if name in new}
+    return Cutter(graph.active(), own, table.shared, skip).cut(stores, shared_stores, gauges)
 
 
 def _checked(pipeline: Pipeline, buffer: Buffer, value: Value) -> Node:

@@ -33,6 +33,8 @@ def check_shapes(params: Iterable[torch.Tensor], pipeline: Pipeline) -> None:
     """Raise if the step needs whole tensors, and FSDP1 has put flat pieces in their place."""
     if not any(map(is_flat_piece, params)):
         return
+    if pipeline.track_norms:
+        raise ValueError("track_norms measures whole tensors, and FSDP1 has flat pieces: use FSDP2's fully_shard")
     program = Settings(pipeline).outline(_MATRIX, torch.device("cpu"))
     has_own_sums = any(each.total is None for each in program.sums) or any(x.sizes for x in program.passes)
     if program.calls or program.asks_for_shape or program.has_positions or has_own_sums or pipeline.clipping.by_tensor:

@@ -73,17 +73,23 @@ def whole_norms(
     params: Sequence[Any], norms: Mapping[int, torch.Tensor], among: range | None = None
 ) -> dict[int, torch.Tensor]:
     """By index, the norm of each whole gradient, from that of this rank's part. All are `among` those indices."""
-    wholes, by_cuts = dict(norms), defaultdict(list)
-    for index in among or range(len(params)):  # with a gradient or not, so that every rank makes the same calls
-        if shards.is_sharded(params[index]):
-            by_cuts[tuple(shards.Shard(params[index]).groups().values())].append(index)
-    for groups, indices in by_cuts.items():
+    wholes = dict(norms)
+    for groups, indices in by_cuts(params, among).items():
         device = shards.device_of(params[indices[0]])
         squares = torch.stack([moved(norms.get(index, torch.zeros(())), device) for index in indices]).square()
         for group in groups:
             torch.distributed.all_reduce(squares, group=group)
         wholes |= {index: norm for index, norm in zip(indices, squares.sqrt(), strict=True) if index in norms}
     return wholes
+
+
+def by_cuts(params: Sequence[Any], among: range | None = None) -> dict[tuple[Any, ...], list[int]]:
+    """The sharded ones, by the groups that cut them: with a gradient or not, so that all ranks make the same calls."""
+    found = defaultdict(list)
+    for index in among or range(len(params)):
+        if shards.is_sharded(params[index]):
+            found[tuple(shards.Shard(params[index]).groups().values())].append(index)
+    return found
 
 
 def device_for(group: Any, tensors: Sequence[torch.Tensor]) -> torch.device:

@@ -13,6 +13,8 @@ from steepest.rules.base import INT4
 from steepest.trace.graph import BLOCK, Level, TraceError
 
 PARAM, GRAD = "<param>", "<grad>"  # beside the keys of the state, which no slot can then collide with
+GAUGES = ("<grad squares>", "<weight squares>", "<update squares>")
+"""What a step with `track_norms` gives beside the new entries."""
 STEP, RESIDUAL = "step", "param_residual"
 EMA, EMA_STEPS, EMA_SHARE, EMA_TIME, EMA_ROWS = "ema", "ema_started", "ema_share", "ema_time", "ema_rows"
 """`average` explains these."""

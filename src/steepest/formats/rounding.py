@@ -4,7 +4,7 @@ import torch
 
 from steepest import ops
 from steepest.trace import bits
-from steepest.trace.graph import Node, Value, apply, sample
+from steepest.trace.graph import Kind, Node, Value, apply, sample
 
 _BFLOAT16_NAN = 0x7FC0
 _SMALLEST_NORMAL_HALF = 2.0**-14
@@ -71,6 +71,18 @@ def round_stochastically(x: Node, dtype: torch.dtype, noise: Noise, differentiab
         return stored
     rounded = bits.as_float(stored << 16) if dtype == torch.bfloat16 else stored
     return x + apply("detach", ops.where(rounded == x, 0, rounded - x))
+
+
+def as_stored(x: Node, dtype: torch.dtype) -> Value:
+    """The value that a tensor of `dtype` holds once `x`, which may be its bits, has been stored there."""
+    if x.kind is Kind.BITS:
+        return bits.as_float(x << 16)
+    if dtype.itemsize > 2:
+        return x
+    odd = bits.shift_right(bits.of_float(x), 16 if dtype == torch.bfloat16 else 13) & 1  # a tie goes to the even one
+    if dtype == torch.bfloat16:
+        return bits.as_float(_to_bfloat16(x, odd + 0x7FFF) << 16)
+    return _to_float16(x, (odd + 0xFFF) << 3)[0]
 
 
 def split_weight(x: Value, dtype: torch.dtype) -> tuple[Value, Value]:

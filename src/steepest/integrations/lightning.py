@@ -14,7 +14,7 @@ __all__ = ["SteepestCallback"]
 
 
 class SteepestCallback(Callback):  # type: ignore[misc]
-    """Validates, tests, predicts and saves with the average of `ema_decay` or Schedule-Free.
+    """Evaluates and saves with the average of `ema_decay` or Schedule-Free, and logs `opt.metrics()`.
 
     The module keeps its training weights. A checkpoint has them with the optimizer, so that a run resumes exactly.
     """
@@ -35,6 +35,16 @@ class SteepestCallback(Callback):  # type: ignore[misc]
         self._averages = [Averages(module, optimizer) for optimizer in optimizers]
         # No hook of a callback comes before a checkpoint's weights are taken, or at all with `weights_only`.
         trainer.save_checkpoint = functools.partial(self._save_checkpoint, trainer)
+
+    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
+        """With several optimizers, each one's keys begin with its number."""
+        if not trainer._logger_connector.should_update_logs:  # as its own monitors ask. Reading waits for a GPU
+            return
+        for number, optimizer in enumerate(trainer.optimizers):
+            if isinstance(optimizer, Optimizer):
+                prefix = f"optimizer{number}/" * (len(trainer.optimizers) > 1)
+                metrics = {prefix + key: float(value) for key, value in optimizer.metrics().items()}
+                module.log_dict(metrics, on_step=True, on_epoch=False, logger=bool(trainer.loggers), batch_size=1)
 
     def _save_checkpoint(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         with self._shown():

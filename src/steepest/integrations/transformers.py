@@ -175,8 +175,10 @@ class _Attachment(TrainerCallback):  # type: ignore[misc]
             self._averages.restart()  # however this version has loaded it
 
     def _log(self, log: Callable[..., None], logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        if "loss" in logs and (norm := self._optimizer.last_step.grad_norm) is not None:
-            logs["grad_norm"] = math.nan if self._trainer.accelerator.optimizer_step_was_skipped else norm.item()
+        if "loss" in logs:
+            logs.update(self._optimizer.metrics())
+            if self._trainer.accelerator.optimizer_step_was_skipped:  # by its scaler, which has not called `step()`
+                logs["grad_norm"] = math.nan
         log(logs, *args, **kwargs)
 
     def _keep_options(self, optimizer: Any) -> None:

@@ -23,7 +23,7 @@ from steepest.optim import explain
 from steepest.optim.evaluation import Evaluation
 from steepest.optim.group_reader import MissingSetting
 from steepest.optim.hooks import Hooks
-from steepest.optim.report import StepReport
+from steepest.optim.monitored import Monitored
 from steepest.optim.stepper import Stepper
 from steepest.rules import Rule
 from steepest.runtime import norms, routing
@@ -62,7 +62,7 @@ def _hooked_on_demand(step: Step) -> Step:
     return wrapper  # type: ignore[return-value]
 
 
-class Optimizer(Evaluation):
+class Optimizer(Evaluation, Monitored):
     """Steps parameters by a rule, in one fused pass. It is the base of every optimizer here.
 
     An argument or a group's setting may be given as a configuration file has it: `"1e-3"`, `"true"` or `"bfloat16"`.
@@ -86,6 +86,7 @@ class Optimizer(Evaluation):
             moment that it arrives. `p.grad` still reads, and takes writes, as one of the parameter's dtype.
         rounding (str): Of 16-bit weights: `"stochastic"`, the default; `"nearest"`; or `"compensated"`, which keeps
             16 more bits of each in the state.
+        track_norms (bool): The step also measures each parameter's gradient, weight and update, for `metrics()`.
         lazy (bool): Take sparse gradients, and leave the rows that they lack alone: no decay or momentum.
         wrappers (Sequence[Wrapper | str]): Wrappers or their names, the innermost first. Each field of one is an
             option too, with the wrapper's name as a prefix, as in `lookahead_k`.
@@ -269,6 +270,8 @@ class Optimizer(Evaluation):
                 self._stepper.hooks.restart(has_stepped=True)
             elif self._stepper.plan.is_quantized:  # a group has been edited
                 self._follow_gradients()
+            if self._stepper.tally.is_due:
+                self._stepper.tally.warn(self._names())
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As torch's. Under `step_in_backward`, the count of backward passes starts again."""
@@ -289,11 +292,6 @@ class Optimizer(Evaluation):
 
     def _after_step(self) -> None:
         """For a class that shows some of its state in its groups."""
-
-    @property
-    def last_step(self) -> StepReport:
-        """The last step's `grad_norm` and `grad_norms`, and whether it `clipped` or `skipped`."""
-        return self._stepper.report()
 
     @property
     def lr(self) -> float:

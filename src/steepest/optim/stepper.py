@@ -1,5 +1,6 @@
 """An optimizer's step: reads its groups, and runs its plan on the tensors as they are now."""
 
+import functools
 import os
 import threading
 import weakref
@@ -16,10 +17,13 @@ from steepest.checkpoint.template import Template
 from steepest.compiler.operands import Axis
 from steepest.distributed.replicas import check_agreement
 from steepest.gradients import holding
+from steepest.monitoring.gauges import Gauges, Part
+from steepest.monitoring.tally import Tally
 from steepest.optim.group_reader import GroupReader
 from steepest.optim.hooks import Hooks
 from steepest.optim.report import StepReport, report_of
 from steepest.rules import Rule, Wrapper
+from steepest.runtime import norms
 from steepest.runtime.actions import Actions
 from steepest.runtime.group_inputs import Early, GroupInputs, Members, StaleMembers
 from steepest.runtime.plan import Plan
@@ -55,6 +59,9 @@ class Stepper:
         self._stepped: set[int] = set()  # the indices that have taken the step under way, in the backward pass
         self._early: list[GradStatistics] = []  # what was found of their gradients
         self._last: tuple[list[GradStatistics], Actions | None, list[Any]] = [], None, []  # the rest too, and for whom
+        self.tally = Tally()
+        self.gauges: Gauges | None = None  # of the last step
+        self._gauged: list[Part] = []  # of the one under way
         self._reset()
         _steppers.add(self)
 
@@ -98,11 +105,15 @@ class Stepper:
             actions = plan.step(inputs)
             if self.resting:
                 self.resting.after_step(actions, members, states, inputs, self._stepped)
+            if plan.is_tracked:
+                has_gradient = {index: inputs.grads[index] is not None for index in inputs.indices}
+                skips = actions.statistics() if plan.clipping.may_skip else None
+                self._gauged.append(Part(inputs.gauges, has_gradient, skips))
             if early:
                 self._stepped.update(early[1])
-                self._early += [actions.statistics()] if plan.clipping.needs_norm else []
+                self._early += [actions.statistics()] if plan.is_judged else []
             else:
-                self._last, self._early, self._stepped = (self._early, actions, members.params), [], set()
+                self._end(actions, members, inputs)
         except StaleMembers:
             self._reset()
             self.step(groups, states, loss_scale, found_inf, early)
@@ -110,6 +121,30 @@ class Stepper:
             torch.set_grad_enabled(grad_mode)  # an interrupt can come between a `with` and its block
             self._reset()
             raise
+
+    def _end(self, actions: Actions | None, members: Members, inputs: GroupInputs | None) -> None:
+        """Of a step, whose last part may have been in the backward pass."""
+        tally, early, clipping = self.tally, self._early, self.plan.clipping
+        self._last, self._early, self._stepped = (early, actions, members.params), [], set()
+        tally.steps += 1
+        if self._gauged or self.gauges:
+            self.gauges = Gauges(self._gauged, members.params, self.gauges) if self._gauged else None
+            self._gauged = []
+        if not self.plan.is_judged:
+            return
+        if actions and not early and (norm := actions.own_norm()) is not None and norm.is_cpu:
+            clipped, skipped = clipping.judge(norm.item())
+            if not skipped:  # the usual step, which has no time for more
+                tally.clipped, tally.in_a_row = tally.clipped + clipped, 0
+                return
+        parts = [*early, *([actions.statistics(clipping.may_skip or clipping.by_tensor)] if actions else [])]
+        tally.add(parts, members.params, members.ranks is not None, functools.partial(self._norms, inputs))
+
+    def _norms(self, inputs: GroupInputs | None) -> dict[int, torch.Tensor]:
+        grads = enumerate(inputs.grads if inputs else ())
+        sparse = {index: each.grad for index, each in inputs.sparse.items()} if inputs else {}
+        with torch.no_grad():
+            return {i: norms.norm([sparse.get(i, grad)], self.backend) for i, grad in grads if grad is not None}
 
     def _reset(self) -> None:
         self.plan.reset()
@@ -143,7 +178,7 @@ class Stepper:
         if self.hooks:
             self.hooks.restart(has_stepped=False)
         if self._stepped and self._members:
-            self._last, self._early, self._stepped = (self._early, None, self._members.params), [], set()
+            self._end(None, self._members, None)
 
 
 def _after_fork() -> None:

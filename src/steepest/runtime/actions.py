@@ -118,6 +118,8 @@ class Actions:
             self._first_write = len(self._list) - 1
         if is_last:
             self._stepped[batch] = len(self._list) - 1
+            self._list += batch.gauging()
+            self._list += [functools.partial(gather.gauge, batch.indices[0], batch.group)] * is_gathered
             self._list += [functools.partial(gather.scatter, batch.indices[0])] * is_gathered
             self._list += [batch.release] * batch.has_values
 
@@ -175,6 +177,10 @@ class Actions:
         device = next((value.device for value in summary if isinstance(value, torch.Tensor)), torch.device("cpu"))
         norms = [each.norms(clipping.by_tensor) for each in self._launchers if with_norms and clipping.needs_norm]
         return GradStatistics(clipping, summary.on(device), norms)
+
+    def own_norm(self) -> torch.Tensor | None:
+        """The last run's, if that is all that it has judged by. The next one overwrites it."""
+        return None if self._summary or self._clipping.by_tensor else self._launchers[0].norm()
 
     def skips(self) -> GradStatistics | None:
         """As much of them as tells what was skipped. None where nothing can be."""

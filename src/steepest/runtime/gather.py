@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import torch
 
+from steepest.backends.torch.norms import tensor_norm
 from steepest.binding.inputs import Inputs
 from steepest.binding.launcher import Record
 from steepest.compiler.operands import Operands
 from steepest.formats.entries import PARAM
 from steepest.runtime import sparse_rows
+from steepest.tensors.devices import as_scalar
 from steepest.tensors.layout import as_real
 from steepest.trace.graph import BLOCK, Level
 
@@ -56,6 +58,17 @@ def fill(index: int, inputs: Inputs) -> None:
             torch.index_select(table, 0, places[0], out=rows[: places[0].numel()])
         else:
             rows[: places[0].numel()] = table[places]
+
+
+def gauge(index: int, group: int, inputs: Inputs) -> None:
+    """Before the rows are put back. The norm of the whole table is left to whoever asks."""
+    if inputs.settings[group].track_norms and (index,) not in inputs.gauges:
+        table, places, rows = inputs.scratch[index][0]
+        after = rows[: places[0].numel()].detach().to(torch.promote_types(rows.dtype, torch.float32))
+        change = after - table.detach()[places]
+        grad, update = tensor_norm(inputs.operands[index].grad.detach()), tensor_norm(change)
+        grad = grad / as_scalar(inputs.shared[1], grad.device)
+        inputs.gauges[index,] = torch.stack([grad.square(), -torch.ones_like(grad), update.square()])[None]
 
 
 def scatter(index: int, inputs: Inputs) -> None:

@@ -48,7 +48,8 @@ class Plan:
     def reset(self) -> None:
         """Forget every record and setting. `arrange` must follow before a step."""
         self.settings: Sequence[Settings] = ()
-        self.clipping, self._differentiable, self.is_averaged, self.is_quantized = Clipping(), False, False, False
+        self.clipping, self._differentiable = Clipping(), False
+        self.is_averaged = self.is_quantized = self.is_tracked = self.is_judged = False
         self._kernel_keys: list[Hashable] = []
         self._hyperparameters: list[Value] = []
         self._layout = Layout([], None, self._layout.replicas)
@@ -84,6 +85,8 @@ class Plan:
         self.settings, self.clipping = settings, settings[0].clipping if settings else Clipping()
         self._differentiable, self.is_averaged = differentiable, any(group.table.averaged for group in settings)
         self.is_quantized = any(group.grad_dtype for group in settings)  # of the gradients
+        self.is_tracked = any(group.track_norms for group in settings)
+        self.is_judged = self.clipping.needs_norm or self.clipping.loss_scaled
         self.renew_hyperparameters()
 
     def renew_hyperparameters(self) -> None:

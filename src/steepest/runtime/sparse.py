@@ -155,7 +155,7 @@ def served(mode: SparseMode, route: Route, settings: Settings, operands: Operand
     if mode is SparseMode.DENSE:
         return route._replace(mode=mode), settings.program(operands)
     param, program = operands.param, settings.for_sparse_rows(operands)
-    fits = route.backend != "torch" and program.is_elementwise and param.is_contiguous()
+    fits = route.backend != "torch" and program.is_elementwise and param.is_contiguous() and not settings.track_norms
     if fits and param.is_cuda and (problem := probe.sparse_rows_problem(param.device)):
         return Route("torch", problem, expected=False, mode=SparseMode.GATHERED), program
     return route._replace(mode=mode if fits else SparseMode.GATHERED), program

@@ -30,6 +30,7 @@ class Options(TypedDict, total=False):
     state_dtype: Annotated[torch.dtype | str | None, Option(None, "group")]
     grad_dtype: Annotated[torch.dtype | str | None, Option(None, "group", is_optional=True)]
     rounding: Annotated[Literal["stochastic", "nearest", "compensated"], Option("stochastic", "group")]
+    track_norms: Annotated[bool, Option(False, "group", is_optional=True)]
     lazy: Annotated[bool, Option(False, "group", is_optional=True)]
     wrappers: Annotated[Wrappers, Option((), "rule", is_optional=True)]
     caution: Annotated[bool, Option(False, "rule", is_optional=True)]
@@ -48,6 +49,7 @@ OF_THE_MACHINE = {name: option.default for name, option in TABLE.items() if opti
 OPTIONAL = {name: option.default for name, option in TABLE.items() if option.is_optional}
 DEFAULTS = {name: x.default for name, x in TABLE.items() if name not in OPTIONAL and name not in OF_THE_MACHINE}
 SWITCHES = frozenset({"fused", "differentiable", *(name for name, x in TABLE.items() if type(x.default) is bool)})
+OF_THE_LOADER = frozenset({"grad_dtype", "track_norms"})  # nothing stored depends on them, so no checkpoint sets them
 _OFF = DEFAULTS | OPTIONAL | dict.fromkeys(SWITCHES, False)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -59,13 +59,15 @@ class Pass:
     stage: Stage = LAST
     domain: Level = Level.ELEMENT
     dims: int = 0  # how many lengths and strides lead to the elements of the `strided` buffers
+    gauges: tuple[Reduction, ...] = ()  # sums of squares for the caller alone. Of a skipped tensor they mean nothing
     derived: dict[Hashable, Any] = field(default_factory=dict, init=False)  # for `kept_with_pass`
 
     @functools.cached_property
     def body(self) -> list[Node]:
         """The nodes of the vector loop, and the constants and coefficients that it reads."""
         roots = [node for buffer, node in self.stores.items() if buffer.level > Level.TENSOR]
-        return up_to_coefficients([*roots, *(each.operand for each in self.reductions), *self.unless.values()])
+        operands = [each.operand for each in (*self.reductions, *self.gauges)]
+        return up_to_coefficients([*roots, *operands, *self.unless.values()])
 
     @functools.cached_property
     def streams(self) -> list[Buffer]:
@@ -116,6 +118,15 @@ class Pass:
                 noisy.add(node)
         from_state = {node for node in noisy if noisy.issuperset(x for x in node.args if x.level > Level.TENSOR)}
         return set(self.body) - set(exact) | from_state if self.is_compact else set()
+
+    def with_nodes(self, by: Mapping[Node, Node]) -> "Pass":
+        """With other nodes in place of some of the elements'."""
+        sums = [*self.reductions, *self.gauges]
+        new = iter(substituted(dict(enumerate([*self.stores.values(), *(x.operand for x in sums)])), by).values())
+        stores = {buffer: next(new) for buffer in self.stores}
+        sums = [each._replace(operand=next(new)) for each in sums]
+        count = len(self.reductions)
+        return replace(self, stores=stores, reductions=tuple(sums[:count]), gauges=tuple(sums[count:]))
 
     def reductions_to(self, *levels: Level) -> list[Reduction]:
         return [reduction for reduction in self.reductions if reduction.result.level in levels]

@@ -30,7 +30,8 @@ def prefetch(f: Function, pointer: Val, index: Val, dtype: torch.dtype, lanes: i
 class Body:
     """Emits `body(coefficients, first element, count, real, *pointers)`, for a count of whole vectors or whole blocks.
 
-    The pointers are to the buffers, and then to the reductions to one number, which take only `real` elements.
+    The pointers are to the buffers, and then to the reductions to one number and the gauges. Those take only
+    `real` elements.
 
     Where the pass has blocks, each takes several sweeps: one more after each maximum that must be known
     before going on. Values that a later sweep needs wait on the stack. The `cached` buffers need no prefetch.
@@ -41,7 +42,7 @@ class Body:
     ) -> None:
         self.f, self.pass_, self.floats, self.cached = f, pass_, floats, cached
         self.coefficients, self.first, self.count, self.real, *pointers = f.args
-        self.reductions = pass_.reductions_to(Level.TENSOR)
+        self.reductions = [*pass_.reductions_to(Level.TENSOR), *pass_.gauges]
         self.pointers = dict(zip([*buffers, *(each.result for each in self.reductions)], pointers, strict=True))
         self.totals = [f.variable(constant(floats.of("double"), IDENTITY[each.kind])) for each in self.reductions]
         self.scalars: dict[Node, Val] = {}  # of coefficients and blocks
@@ -78,12 +79,13 @@ class Body:
         lanes = ", ".join(f"i32 {lane}" for lane in range(self.floats.lanes))
         return self.f.binary("add", start, Val(start.type, f"<{lanes}>"))
 
-    def _reduce(self, values: dict[Node, Val], index: Val) -> None:
+    def _reduce(self, number: int, values: dict[Node, Val], index: Val) -> None:
         f, lanes = self.f, self.floats.lanes
         is_real = f.binary("icmp ult", self._offsets(index), f.splat(f.cast("trunc", self.real, "i32"), lanes))
         for (_, kind, operand), total in zip(self.reductions, self.totals, strict=True):
-            value = f.select(is_real, values[operand], constant(self.floats, IDENTITY[kind]))
-            arithmetic.combine(f, kind, total, 0, arithmetic.term(f, kind, value))
+            if self.sweeps[operand] == number:
+                value = f.select(is_real, values[operand], constant(self.floats, IDENTITY[kind]))
+                arithmetic.combine(f, kind, total, 0, arithmetic.term(f, kind, value))
 
     def _know(self, node: Node, scalar: Val) -> None:
         self.scalars[node], self.vectors[node] = scalar, self.f.splat(scalar, self.floats.lanes)
@@ -126,7 +128,7 @@ class Body:
         """What sweep `number` computes or reads. The first loads everything, before anything is overwritten."""
         roots = [node for node in self.sweeps if node.op == "load" and number == 0]
         roots += [*self._stores(number, Level.ELEMENT).values(), *(node.args[0] for node in self._maxima(number))]
-        roots += [each.operand for each in self.reductions]
+        roots += [each.operand for each in self.reductions if self.sweeps[each.operand] == number]
         nodes = ordered(roots, enter=lambda node: node.level is Level.ELEMENT and node not in known)
         return [node for node in nodes if node.level is Level.ELEMENT]
 
@@ -151,8 +153,8 @@ class Body:
             unless = self.pass_.unless.get(buffer)
             with contextlib.nullcontext() if unless is None else f.when(f.binary("xor", self.scalars[unless], 1)):
                 arithmetic.store(f, buffer.dtype, self.pointers[buffer], index, values[node])
-        if self.reductions:  # such a pass encodes nothing, so it has one sweep
-            self._reduce(values, index)
+        if self.reductions:
+            self._reduce(number, values, index)
         known = {node for node in nodes if node.kind is not Kind.BOOL}  # a condition is cheaper to find again
         for later in range(number + 1, max(self.sweeps.values(), default=0) + 1):
             for node in self._nodes(later, known | set(self.waiting)):

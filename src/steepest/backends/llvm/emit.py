@@ -33,7 +33,7 @@ def step(pass_: Pass, target: Target) -> str:
         f.when(record.has_gradient()),
     ):
         prologue(record)
-    pointers = [PTR] * (len(streams) + len(pass_.reductions_to(Level.TENSOR)))
+    pointers = [PTR] * (len(streams) + len(pass_.reductions_to(Level.TENSOR)) + len(pass_.gauges))
     with module.function("body", PTR, I64, I64, I64, *pointers) as f:
         body.Body(f, pass_, floats, streams, staged).emit()
     with (
@@ -164,6 +164,7 @@ def _elements(chunk: Chunk, unit: int, streams: list[Buffer], operands: list[Buf
         for own in sums.values():
             own.begin(chunk)
         totals = [sums.pop(each.result).only(chunk) for each in pass_.reductions_to(Level.TENSOR)]
+        totals += _gauges(chunk) if pass_.gauges else []
         if not stagings:
             run_body(record, unit, chunk.start, chunk.length, pointers(chunk.start), totals)
             return
@@ -183,6 +184,16 @@ def _elements(chunk: Chunk, unit: int, streams: list[Buffer], operands: list[Buf
                 strides.Copy(record, buffer, stagings[buffer], back=True).emit(first, count)
             for own, operand in zip(sums.values(), operands, strict=True):
                 own.add(chunk, stagings[operand], operand.dtype, first, count)
+
+
+def _gauges(chunk: Chunk) -> list[Val]:
+    """Where the chunk's share of each is added up, from 0."""
+    f, count = chunk.record.f, len(chunk.record.pass_.gauges)
+    first = f.at(job.field(f, PTR, JobField.GAUGES), "double", f.binary("mul", chunk.number, count))
+    pointers = [f.at(first, "double", index) for index in range(count)]
+    for pointer in pointers:
+        f.store(constant(F64, 0), pointer)
+    return pointers
 
 
 def stream_at(f: Function, buffer: Buffer, pointer: Val, element: Val) -> Val:

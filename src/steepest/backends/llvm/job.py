@@ -30,6 +30,7 @@ class JobField(enum.IntEnum):
     NORMS = enum.auto()
     COEFFICIENTS = enum.auto()
     PARTIALS = enum.auto()  # each chunk's sum of squares, for the norm
+    GAUGES = enum.auto()  # each chunk's share of each
 
 
 def field(f: Function, type_: Type, which: int) -> Val:

@@ -69,7 +69,9 @@ class _BoundPass:
         self.records, self.chunk_records = table.chunked(records, length)
         self._coefficients = np.empty((len(records), len(self.pass_.coefficients)))
         self.sizes: list[int] = records[:, table.SIZE].tolist()
+        self.gauges = np.zeros((len(self.chunk_records), len(self.pass_.gauges)))
         words = given | {
+            JobField.GAUGES: address_of(self.gauges),
             JobField.PARTIALS: 0,
             JobField.RECORD_LENGTH: records.shape[1],
             JobField.RECORDS: address_of(self.records),
@@ -121,6 +123,10 @@ class Launcher(table.Launcher):
         if (batch, start, stop) not in self._steps:
             self._steps[batch, start, stop] = self._step(batch, start, stop)
         return self._steps[batch, start, stop].run
+
+    def gauges(self, batch: int) -> torch.Tensor:
+        last = self._jobs[batch][-1]
+        return torch.from_numpy(np.add.reduceat(last.gauges, last.records[:, table.FIRST_CHUNK]))
 
     def readdress(self, batch: int, launch: int, addresses: Mapping[Buffer, Sequence[int]]) -> None:
         own = self._jobs[batch][launch]

@@ -61,6 +61,8 @@ class Run:
         self._lead = (len(given.params),) if len(given.params) > 1 else ()
         self._stacked, self._samples = dict[Buffer, torch.Tensor](), list[torch.Tensor]()
         self.results: dict[str, torch.Tensor] = {}
+        shape = len(given.params), len(pass_.gauges)
+        self.gauges = torch.zeros(shape, dtype=self._wide, device=self._device) if pass_.gauges else None
         self._scalars: dict[Buffer, Sequence[torch.Tensor]] = {}
         values = operations.evaluate(pass_.prologue, self._leaf, self._wide, self._device)
         for buffer, node in pass_.scalar_stores.items():
@@ -161,6 +163,10 @@ class Run:
             for each in freed:
                 values[each] = None
         new = {buffer: values[node] for buffer, node in self._schedule.results.items()}
+        if self.gauges is not None:
+            with torch.no_grad():
+                for totals, (result, _, node) in zip(self.gauges.unbind(1), self._pass.gauges, strict=True):
+                    piece.add_squares(totals, self._tensor(node, new.pop(result)).expand(piece.shape))
         if self._pass.stage == LAST:
             return self._stores(new | {target: old[source] for target, source in self._pass.copies.items()}, visit, old)
         self._leave(new, piece)

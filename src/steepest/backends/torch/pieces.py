@@ -82,6 +82,10 @@ class Piece(abc.ABC):
         """As `bits.samples`, in a line for each parameter that it finishes."""
         return bits.samples(params[self.finished.start][buffer.name], count)[None]
 
+    def add_squares(self, totals: torch.Tensor, values: torch.Tensor) -> None:
+        """To the total of each of the batch's parameters."""
+        totals[self.finished.start] += torch.linalg.vector_norm(values, dtype=totals.dtype).square()
+
     def block_max(self, sizes: torch.Tensor) -> torch.Tensor:
         return cast(torch.Tensor, bits.block_max(sizes))
 
@@ -154,6 +158,9 @@ class Stack(Piece):
     def samples(self, params: Sequence[Tensors], buffer: Buffer, count: int) -> torch.Tensor:
         return torch.vmap(lambda grad: bits.samples(grad, count))(self.read(params, buffer))
 
+    def add_squares(self, totals: torch.Tensor, values: torch.Tensor) -> None:
+        totals += torch.linalg.vector_norm(values.reshape(len(totals), -1), dim=1, dtype=totals.dtype).square()
+
     def block_max(self, sizes: torch.Tensor) -> torch.Tensor:
         return self._in_lines(torch.vmap(self._one.block_max)(sizes))
 
@@ -212,6 +219,10 @@ class Pack(Piece):
     def samples(self, params: Sequence[Tensors], buffer: Buffer, count: int) -> torch.Tensor:
         halves = torch.arange(1, 2 * count, 2, device=self._starts.device)
         return self.read(params, buffer).view(-1)[self._starts + halves * self._sizes // (2 * count)]
+
+    def add_squares(self, totals: torch.Tensor, values: torch.Tensor) -> None:
+        by_line = torch.linalg.vector_norm(self._without_padding(values), dim=1, dtype=totals.dtype)
+        totals.index_add_(0, self._owners.view(-1), by_line.square())
 
     def block_max(self, sizes: torch.Tensor) -> torch.Tensor:
         return self._without_padding(sizes).amax(1, keepdim=True)

@@ -98,7 +98,7 @@ class Schedule:
             if node.level is Level.ELEMENT and levels[own[node]] == Level.ELEMENT:
                 self._full.add(own[node])
         stores = {buffer: own[node] for buffer, node in pass_.stores.items() if buffer.level > Level.TENSOR}
-        return stores | {each.result: own[each.operand] for each in pass_.reductions}
+        return stores | {each.result: own[each.operand] for each in (*pass_.reductions, *pass_.gauges)}
 
     def _operation(self, node: Node) -> Operation:
         is_plain = node in self._full and node.op in _PLAIN and node.kind is Kind.FLOAT

@@ -108,7 +108,8 @@ def body(pass_: Pass) -> str:
         return [*lines, *path(pass_, streams, tile)]
 
     addresses = " | ".join(name for buffer, name in streams.items() if buffer.level is Level.ELEMENT) or "start"
-    work = scalar_stores(pass_, "start == 0")
+    gauges = [f"gauge{index}" for index in range(len(pass_.gauges))]
+    work = scalar_stores(pass_, "start == 0") + [f"{name} = tl.full((), 0, tl.float64)" for name in gauges]
     for index, copy in enumerate(pass_.copies.items()):
         work += _copy(pass_, f"copy{index}", *copy)
     masked = through("m", CHUNK, "0", is_masked=True)
@@ -118,6 +119,7 @@ def body(pass_: Pass) -> str:
     if pass_.streams or pass_.reductions:
         work += [f"if (count == {CHUNK}) & ((({addresses}) & 15) == 0):", indented(through("f", CHUNK, "0", False))]
         work += ["else:", indented(masked)]
+    work += [f"tl.store(partials_ + chunk * {len(gauges)} + {index}, {name})" for index, name in enumerate(gauges)]
     lines = [
         *source.find_chunk(table.fields_of(pass_).count, CHUNK),
         *pointers(coefficients="float64", partials="float64"),
@@ -145,10 +147,10 @@ def scalar_stores(pass_: Pass, is_first: str) -> list[str]:
 
 
 def path(pass_: Pass, streams: dict[Buffer, str], tile: Tile) -> list[str]:
-    """The stores, and the chunk's share of each reduction to one number."""
+    """The stores, and the chunk's share of each reduction to one number. A last pass has gauges in place of those."""
     floats, prefix, reductions = STORAGE[pass_.dtype], tile.prefix, pass_.reductions_to(Level.TENSOR)
     stores = {buffer: pass_.stores[buffer] for buffer in streams if buffer in pass_.stores}
-    nodes = up_to_coefficients([*stores.values(), *(each.operand for each in reductions)])
+    nodes = up_to_coefficients([*stores.values(), *(each.operand for each in (*reductions, *pass_.gauges))])
     names = {node: f"{prefix}{index}" for index, node in enumerate(nodes)}
 
     def access(buffer: Buffer, *value: str) -> str:
@@ -206,6 +208,8 @@ def path(pass_: Pass, streams: dict[Buffer, str], tile: Tile) -> list[str]:
         lines.append(
             f"tl.store(partials_ + chunk * {len(reductions)} + {index}, {sums.of_tile(kind, f'{prefix}term{index}')})"
         )
+    for index, (_, kind, operand) in enumerate(pass_.gauges):
+        lines.append(f"gauge{index} += tl.sum({sums.term(kind, names[operand], f'{tile.elements} < count')})")
     return lines
 
 

@@ -49,6 +49,7 @@ class Launcher(table.Launcher):
         self._sent_bytes = b""
         self._stream: int | None = None
         self._marks: dict[tuple[int, int], torch.Tensor] = {}  # by batch and launch: where a body leaves its serial
+        self._gauges: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each chunk's, and each record's chunks
         self._serial = 0
         self._begun: tuple[Callable[[], object], int, int] = object, 0, 0  # the last run's ticket, batch and stop
         self._on_its_device(self._load_fill)
@@ -86,6 +87,10 @@ class Launcher(table.Launcher):
         is_again = self._begun[0]() is ticket and self._begun[1:] == (batch, stop)
         if not (is_again and self._marks[batch, stop - 1].item() == self._serial):
             self._on_its_device(launch)
+
+    def gauges(self, batch: int) -> torch.Tensor:
+        shares, lengths = self._gauges[batch]
+        return torch.segment_reduce(shares, "sum", lengths=lengths, unsafe=True)
 
     def readdress(self, batch: int, launch: int, addresses: Mapping[Buffer, Sequence[int]]) -> None:
         fields = table.fields_of(self._batches[batch].launches[launch].pass_).addresses
@@ -205,7 +210,10 @@ class Launcher(table.Launcher):
         coefficients = self._coefficients(batch, index)
         calls += self._prologue(batch, pass_, words, len(records), coefficients)
         folded = len(pass_.reductions_to(Level.TENSOR))
-        partials = self._kept(blocks * folded) if folded else 0
+        partials = self._kept(blocks * (folded + len(pass_.gauges))) if folded or pass_.gauges else 0
+        if pass_.gauges:
+            lengths = np.bincount(table.chunked(records, emit.CHUNK)[1])
+            self._gauges[batch] = self._memory[-1].view(blocks, -1), self._send(lengths)
         if pass_.stores or folded:
             add(_body(pass_), blocks, (words, chunk_records), (grads,), (coefficients, partials), True)
         if folded:
