@@ -67,7 +67,7 @@ class KernelLauncher(Launcher):
         coupled = max([len(program.totals) + len(program.shared_stores) for program, *_ in by_program])
         shared = torch.zeros(len(GradSummary._fields) + coupled, dtype=torch.float64, device=device)
         self._native: table.Launcher = cls([each.batch for each in self._tables], starts[-1], shared)
-        self._norm = shared[0]
+        self._norm, self.host_norm = shared[0], shared.numpy().data if shared.is_cpu else None
         self._grads, self._places, self._run = grads, np.array(self._indices), None
         if self._indices == list(range(first := self._indices[0], stop := first + len(records))):
             self._run = self._native.grads.data, grads[first:stop].data  # NumPy is slow to copy a few

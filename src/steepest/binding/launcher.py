@@ -5,7 +5,7 @@ import enum
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -118,6 +118,7 @@ class Launcher(abc.ABC):
 
     bucket: int
     reads_own_norm = False  # whether its passes find the norm that it has measured, without `share`
+    host_norm: "memoryview[Any] | None" = None  # starts with `norm()`, where that can be read without a tensor
     varying: Sequence[int] = ()  # the indices for which its batches depend on whether they have gradients
 
     @abc.abstractmethod

@@ -12,6 +12,7 @@ from steepest.backends.torch.norms import total_norm
 from steepest.distributed.ranks import whole_norms
 from steepest.runtime.statistics import GradStatistics
 from steepest.tensors.devices import is_capturing
+from steepest.tensors.layout import is_plain
 
 IN_A_ROW = 20  # skips, after which it warns
 Names = Callable[[torch.Tensor], str]
@@ -58,7 +59,7 @@ class Tally:
         """Take the statistics of each part of the step just counted. `measure` takes norms where those have none."""
         last, norms, event = parts[-1], None, None
         clipping, device = last.clipping, last.stats.norm.device
-        if device.type == "meta" or is_capturing(device):  # a replay is no call of `step()`
+        if not is_plain(last.stats.norm) or is_capturing(device):  # a replay is no call of `step()`
             return
         is_known = device.type == "cpu" and not clipping.by_tensor and last.flags()[1]
         if is_known and not clipping.needs_norm:

@@ -79,22 +79,21 @@ class GroupReader:
     def __init__(self, algorithm: Algorithm, plan: Plan) -> None:
         self._algorithm, self._plan = algorithm, plan
         self._optional = frozenset((*fields.optional(algorithm.rule), *options.OPTIONAL))
-        self._present: list[frozenset[str]] = []  # of those, each group's
-        self._getters: list[Callable[[Group], Any]] = []
+        self._getters: list[tuple[Callable[[Group], Any], tuple[str, ...]]] = []  # and the optional keys that it lacks
         self._places: list[tuple[int, str]] = []  # the group and key of each value
         self._values: list[object] | None = None
         self._loss_scaled = False
         self._known: list[_Known] = []
 
     def read(self, groups: Sequence[Group], loss_scaled: bool) -> None:
-        old, present = self._values, [*map(self._optional.intersection, groups)]
-        values = self._values_of(groups) if present == self._present and loss_scaled == self._loss_scaled else None
+        old, is_alike = self._values, len(groups) == len(self._getters) and loss_scaled == self._loss_scaled
+        values = self._values_of(groups) if is_alike else None
         if old is not None and values is not None and not any(map(is_not, values, old)):
             return
         changed: Sequence[int] = [*compress(count(), map(is_not, values or (), old or ()))]
         if old is None or values is None or not self._follow(changed, values, old, groups):
             values = self._rebuild_all(groups, loss_scaled)
-            changed, self._present = range(len(values)), present
+            changed = range(len(values))
         for position in changed:
             if type(values[position]) is not float and _is_mutable(values[position]):
                 values[position] = _as_of_now(values[position])
@@ -138,7 +137,9 @@ class GroupReader:
     def _values_of(self, groups: Sequence[Group]) -> list[Any] | None:
         values: list[Any] = []
         try:
-            for getter, group in zip(self._getters, groups, strict=True):
+            for (getter, absent), group in zip(self._getters, groups):  # noqa: B905  # a keyword is slow here
+                if not group.keys().isdisjoint(absent):
+                    return None
                 values += getter(group)
         except KeyError:
             return None
@@ -150,7 +151,7 @@ class GroupReader:
         clipping = self._check(groups, loss_scaled)
         self._known = [self._build(group, clipping) for group in groups]
         self._configure()
-        self._getters = [itemgetter(*own) for own in keys]
+        self._getters = [(itemgetter(*own), tuple(self._optional.difference(own))) for own in keys]
         self._places = [(group, key) for group, own in enumerate(keys) for key in own]
         return [groups[group][key] for group, key in self._places]
 

@@ -55,7 +55,7 @@ def _hooked_on_demand(step: Step) -> Step:
     @functools.wraps(step)
     def wrapper(self: "Optimizer", *args: Any, **kwargs: Any) -> Any:
         # torch wraps a subclass's own step and runs the hooks there, unless a decorator has copied our marks to it.
-        is_observed = hasattr(type(self).step, "hooked_on_demand") and internals.is_step_observed(self)
+        is_observed = internals.is_step_observed(self) and hasattr(type(self).step, "hooked_on_demand")
         return (hooked if is_observed else step)(self, *args, **kwargs)
 
     wrapper.hooked = wrapper.hooked_on_demand = True  # type: ignore[attr-defined]
@@ -259,19 +259,20 @@ class Optimizer(Evaluation, Monitored):
     def _update(self) -> None:
         # GradScaler sets these two around its call.
         loss_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        with self._stepper.lock:
+        stepper = self._stepper
+        with stepper.lock:
             self._check_mode(self.param_groups)
             try:
-                self._stepper.step(self._as_stepped(self.param_groups), self.state, loss_scale, found_inf)
+                stepper.step(self._as_stepped(self.param_groups), self.state, loss_scale, found_inf)
             except MissingSetting:
-                self._stepper.step(self._as_stepped(self._groups()), self.state, loss_scale, found_inf)
+                stepper.step(self._as_stepped(self._groups()), self.state, loss_scale, found_inf)
             self._after_step()
-            if self._stepper.hooks:
-                self._stepper.hooks.restart(has_stepped=True)
-            elif self._stepper.plan.is_quantized:  # a group has been edited
+            if stepper.hooks:
+                stepper.hooks.restart(has_stepped=True)
+            elif stepper.plan.is_quantized:  # a group has been edited
                 self._follow_gradients()
-            if self._stepper.tally.is_due:
-                self._stepper.tally.warn(self._names())
+            if stepper.tally.is_due:
+                stepper.tally.warn(self._names())
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As torch's. Under `step_in_backward`, the count of backward passes starts again."""

@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from operator import is_
 from typing import Any
 
@@ -58,7 +58,11 @@ class Stepper:
         self._groups: list[Group] = []  # as they were last read
         self._stepped: set[int] = set()  # the indices that have taken the step under way, in the backward pass
         self._early: list[GradStatistics] = []  # what was found of their gradients
-        self._last: tuple[list[GradStatistics], Actions | None, list[Any]] = [], None, []  # the rest too, and for whom
+        self._last: tuple[Sequence[GradStatistics], Actions | None, list[Any]] = (
+            (),
+            None,
+            [],
+        )  # the rest too, and for whom
         self.tally = Tally()
         self.gauges: Gauges | None = None  # of the last step
         self._gauged: list[Part] = []  # of the one under way
@@ -124,18 +128,22 @@ class Stepper:
 
     def _end(self, actions: Actions | None, members: Members, inputs: GroupInputs | None) -> None:
         """Of a step, whose last part may have been in the backward pass."""
-        tally, early, clipping = self.tally, self._early, self.plan.clipping
-        self._last, self._early, self._stepped = (early, actions, members.params), [], set()
+        tally, early, plan = self.tally, self._early, self.plan
+        self._last = early or (), actions, members.params
         tally.steps += 1
+        if self._stepped or early:
+            self._early, self._stepped = [], set()
         if self._gauged or self.gauges:
             self.gauges = Gauges(self._gauged, members.params, self.gauges) if self._gauged else None
             self._gauged = []
-        if not self.plan.is_judged:
+        if not plan.is_judged:
             return
-        if actions and not early and (norm := actions.own_norm()) is not None and norm.is_cpu:
-            clipped, skipped = clipping.judge(norm.item())
+        clipping = plan.clipping
+        if actions and actions.host_norm and not early:
+            clipped, skipped = clipping.judge(actions.host_norm[0])
             if not skipped:  # the usual step, which has no time for more
-                tally.clipped, tally.in_a_row = tally.clipped + clipped, 0
+                tally.clipped += clipped
+                tally.in_a_row = 0
                 return
         parts = [*early, *([actions.statistics(clipping.may_skip or clipping.by_tensor)] if actions else [])]
         tally.add(parts, members.params, members.ranks is not None, functools.partial(self._norms, inputs))

@@ -16,8 +16,8 @@ def descent(param: Value, grad: Value, maximize: bool, weight_decay: Value, deco
 def capped(grad: Value, dtype: torch.dtype) -> Value:
     """`grad`, small enough that 2**31 of its squares have a finite sum. An inf becomes NaN, so it is not hidden."""
     cap = torch.finfo(dtype).max ** 0.375
-    below = ops.where(grad > cap, cap, grad)
-    return ops.where(below < -cap, -cap, below) + 0 * grad
+    above = ops.where(grad < -cap, -cap, grad)
+    return ops.where(above > cap, cap, above) + 0 * grad
 
 
 def mean_square(average: Value, value: Value, decay: Value) -> Value:

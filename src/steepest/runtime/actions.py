@@ -61,6 +61,8 @@ class Actions:
         is_alone = len(launchers) == 1 and launchers[0].reads_own_norm and not layout.ranks
         if clipping.loss_scaled or (clipping.needs_norm and not is_alone):
             self._list.append(self._summarize)
+        is_all = is_alone and clipping.needs_norm and not (clipping.loss_scaled or clipping.by_tensor)
+        self.host_norm = launchers[0].host_norm if is_all else None  # the last run's, if it has judged by nothing else
         if averaged := {i: x for i, x in self._tables.items() if inputs.settings[layout.groups[i]].table.averaged}:
             self._list.append(functools.partial(sparse.catch_up, averaged, self.skips))
 
@@ -177,10 +179,6 @@ class Actions:
         device = next((value.device for value in summary if isinstance(value, torch.Tensor)), torch.device("cpu"))
         norms = [each.norms(clipping.by_tensor) for each in self._launchers if with_norms and clipping.needs_norm]
         return GradStatistics(clipping, summary.on(device), norms)
-
-    def own_norm(self) -> torch.Tensor | None:
-        """The last run's, if that is all that it has judged by. The next one overwrites it."""
-        return None if self._summary or self._clipping.by_tensor else self._launchers[0].norm()
 
     def skips(self) -> GradStatistics | None:
         """As much of them as tells what was skipped. None where nothing can be."""

@@ -189,14 +189,16 @@ class Run:
     def _leave(self, new: Mapping[Buffer, Value], piece: Piece) -> None:
         """What a later pass or a whole function is to read. The piece is all of the batch."""
         kinds = {each.result: each.kind for each in self._pass.reductions}
-        values, workspace = self._given.values, self._given.workspace
+        values, workspace, widened = self._given.values, self._given.workspace, None
         for buffer, node in self._schedule.results.items():
             value = self._tensor(node, new[buffer]).expand(piece.shape)
             if buffer not in kinds:  # it may be a temporary, or be overwritten by the last pass
                 values[buffer.name] = value.to(buffer.dtype, copy=workspace is not None)
                 continue
             if workspace and self._device.type == "cpu":  # where torch would make such a copy, in new memory
-                value = workspace.take("operand", piece.shape, self._wide, self._device).copy_(value)
+                if widened is None or widened[0] is not node:
+                    widened = node, workspace.take("operand", piece.shape, self._wide, self._device).copy_(value)
+                value = widened[1]
             if buffer.level is Level.TENSOR:
                 lines = value.reshape(*self._lead, math.prod(piece.shape[len(self._lead) :]))
                 values[buffer.name] = reductions.reduced(kinds[buffer], lines, -1).view(self._lead)

@@ -64,7 +64,7 @@ def on_host(node: Node, hyperparameters: Sequence[Value], shape: Sequence[int]) 
         return graph.size_along(node.detail, shape)
     if node.kind is Kind.BITS:
         return bits.word(node.detail)
-    is_whole = node.kind is Kind.FLOAT and repr(node.detail).endswith(".0") and repr(node.detail) != "-0.0"
+    is_whole = node.kind is Kind.FLOAT and (text := repr(node.detail)).endswith(".0") and text != "-0.0"
     return int(node.detail) if is_whole else node.detail
 
 

@@ -19,6 +19,7 @@ Function = Callable[..., torch.Tensor]
 _LARGEST_FACTOR = torch.finfo(torch.float32).max  # that torch takes as a keyword
 _PLAIN: dict[str, Function] = {name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "sqrt")}
 _PLAIN |= {"minimum": torch.minimum, "maximum": torch.maximum}
+_BOUNDED: dict[str, Function] = {"minimum": torch.clamp_max, "maximum": torch.clamp_min}  # faster, by a number
 
 
 class Operation(NamedTuple):
@@ -32,6 +33,8 @@ class Operation(NamedTuple):
         assert self.function is not None
         if self.function in (torch.minimum, torch.maximum) and not isinstance(args[1], torch.Tensor):
             args[1] = as_tensor(self.args[1], args[1], args[0].dtype, args[0].device)
+        if self.function in (torch.clamp, *_BOUNDED.values()):  # torch refuses a bound that the dtype cannot hold
+            args[1:] = [x * math.inf if abs(x) > torch.finfo(args[0].dtype).max else x for x in args[1:]]
         if self.keyword is None:
             return functools.partial(self.function, *args, out=out)
         factor = self.sign * (1 if isinstance(args[-1], torch.Tensor) else args.pop())
@@ -107,6 +110,11 @@ class Schedule:
         orders = [node.args, node.args[::-1]] if node.op not in ("sub", "div") else [node.args]
         orders = [args for args in orders if _varies(args[0])]
         orders.sort(key=lambda args: not self._full.issuperset(args[-1].args))  # a term of two tensors saves more
+        if self._in_place and node.op in _BOUNDED and orders and orders[0][1] in self._on_host:
+            value, bound = orders[0]
+            if node.op == "minimum" and self._is_only(value, torch.clamp_min):
+                return Operation(torch.clamp, (*self._operations.pop(value).args, bound))
+            return Operation(_BOUNDED[node.op], (value, bound))
         for base, term in orders if node.op in ("add", "sub") else ():
             if self._is_only(term, torch.mul, torch.div):
                 sign, (x, y) = 1 if node.op == "add" else -1, self._operations[term].args
