@@ -12,7 +12,7 @@ from steepest.checkpoint.template import Template
 from steepest.compiler.pipeline import Pipeline
 from steepest.formats.entries import AVERAGE, EMA, EMA_STEPS, MOVED, STEP, TRAINING_WEIGHTS, UNSTARTED
 from steepest.internals import sharding
-from steepest.rules import fields, wrapped
+from steepest.rules import SparseAdam, fields, wrapped
 from steepest.settings import learning_rates, options, parsing
 from steepest.settings.algorithm import Algorithm
 from steepest.settings.groups import check_groups, named_params, pipeline_of
@@ -67,7 +67,9 @@ def written(
         elif STEP in state and isinstance(pipelines[param].rule, wrapped.Wrapped):
             state = _with_slots_of_wrappers(name, param, state, pipelines[param], maker)
         if state:
-            given[param] = states[key] = _narrowed(averages.as_saved(param, state, pipelines[param]))
+            state = averages.as_saved(param, state, pipelines[param])
+            # torch's SparseAdam would compute its bias correction in the count's dtype.
+            given[param] = states[key] = state if layout.algorithm.rule is SparseAdam else _narrowed(state)
     template.give_out(given)
     as_text = options.TABLE if sharding.is_gathering() else ()  # which cannot gather or offload a dtype
     optional = options.OPTIONAL | fields.optional(layout.algorithm.rule) | layout.split_keys

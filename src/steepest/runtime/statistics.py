@@ -44,7 +44,7 @@ class GradStatistics(NamedTuple):
         if self.clipping.by_tensor:
             decision = self.decision()
             return bool(decision.clipped), bool(decision.skipped)
-        norm, scale, found_inf = [each.item() for each in self.stats]
+        norm, scale, found_inf = [each.tolist() for each in self.stats]
         clipped, skipped = self.clipping.judge(norm / scale if scale else math.nan)
         return clipped and not found_inf, skipped or bool(found_inf)
 
