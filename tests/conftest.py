@@ -1,5 +1,6 @@
 """Fixtures that run one test on every back end."""
 
+import gc
 import os
 
 import pytest
@@ -11,6 +12,12 @@ from tests.support import BACKENDS, COMPILED, Backend
 os.environ.setdefault("STEEPEST_COMPILED_SCAN", "1")  # these tests are how a version of torch earns its trust
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Each full collection would else walk the million objects that the imports have made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

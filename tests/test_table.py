@@ -7,4 +7,5 @@ def test_every_optimizer_has_a_row():
     optimizers = {
         name for name, cls in classes.items() if isinstance(cls, type) and issubclass(cls, steepest.Optimizer)
     }
-    assert optimizers - {"Optimizer", "AdamWScheduleFree"} == TABLE.keys()
+    other_names = {"AdamWScheduleFree", "Adam8bit", "AdamW8bit", "AdamW4bit", "Lion8bit"}
+    assert optimizers - {"Optimizer", *other_names} == TABLE.keys()

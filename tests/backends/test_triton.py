@@ -15,6 +15,7 @@ import steepest
 from steepest import ops
 from steepest.backends.triton import emit, norm, sparse, sums
 from steepest.binding.kernels import variant
+from steepest.gradients import kernels
 from steepest.runtime import probe, routing
 from steepest.trace.graph import Level
 from tests.ahead_of_time import assemble, resources
@@ -49,6 +50,13 @@ class Peaks(steepest.Rule):
     def update(self, param, grad, state, step):
         momentum = state["momentum"] + grad
         return param - ops.amax(ops.amax(momentum / ops.amax(momentum, -1), -2)), {"momentum": momentum}
+
+
+@dataclass(frozen=True)
+class Waves(steepest.Rule):
+    def update(self, param, grad, state, step):
+        waves = ops.cos(grad) * ops.sin(param) + ops.floor(grad) % 3 + param // (step % 2 + 1)
+        return param - waves + ops.normal() * ops.uniform(1), {}
 
 
 def _has_machine_code(asm):
@@ -124,9 +132,35 @@ def test_maxima_and_coded_state_along_each_axis_compile(build, state_dtype, dims
         assert _has_machine_code(build(source, "sm_90"))
 
 
+@pytest.mark.parametrize("job", ["encode", "add", "decode"])
+def test_the_kernels_that_hold_gradients_compile(build, job):
+    for source in kernels_of(kernels._program(job, torch.bfloat16)):
+        assert _has_machine_code(build(source, "sm_90"))
+
+
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [
+        (steepest.rules.AdamW(), {"grad_dtype": "int8", "state_dtype": "int4", "max_grad_norm": 1.0}),
+        (steepest.rules.AdamW(), {"track_norms": True, "wrappers": ["cautious", "lookahead"]}),
+        (Waves(), {}),
+    ],
+    ids=["coded-gradients", "tracked-and-wrapped", "noise"],
+)
+def test_a_step_compiles_with(build, rule, options):
+    param = torch.ones(4096, dtype=torch.bfloat16, requires_grad=True)
+    optimizer = steepest.Optimizer([param], rule, backend="torch", **options)
+    param.sum().backward()
+    optimizer.step()
+    (record,) = optimizer._stepper.plan._records.values()
+    assert (record.program.buffers[0].dtype == torch.int8) == ("grad_dtype" in options)
+    for source in kernels_of(variant(record.program, 0, 1, False)):
+        assert _has_machine_code(build(source, "sm_90"))
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_norm_compiles_without_atomics(build, target):
-    dtypes = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+    dtypes = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int8)
     for source in [norm.root_of_sum(), *map(norm.squares, dtypes)]:
         asm = build(source, target)
         assert _has_machine_code(asm)

@@ -44,13 +44,16 @@ def assert_each_tensor_is_stepped_or_not(optimizer, stride, error=KeyboardInterr
     assert outcomes == {(True, False), (False, True)}
 
 
+EVERY_FEW_LINES = [pytest.param(*each, marks=pytest.mark.slow) for each in [("llvm", 3), ("torch", 23)]]
+
+
 def steady(case, name, **options):
     optimizer = case.ours(make_params(shapes=SHAPES), backend=name, **options)
     train(optimizer, range(2))
     return optimizer
 
 
-@pytest.mark.parametrize(("name", "stride"), [("llvm", 3), ("torch", 23)])
+@pytest.mark.parametrize(("name", "stride"), [("llvm", 11), ("torch", 83), *EVERY_FEW_LINES])
 @pytest.mark.parametrize("case", EVERY, ids=str)
 def test_ctrl_c_leaves_each_tensor_wholly_before_or_after_the_step_of_any_optimizer(case, name, stride):
     assert_each_tensor_is_stepped_or_not(steady(case, name, max_grad_norm=1.0, ema_decay=0.9), stride)

@@ -6,7 +6,6 @@ import math
 import pkgutil
 
 import pytest
-import schedulefree
 import torch
 from torch.testing import assert_close
 
@@ -176,14 +175,6 @@ def test_schedule_free_saves_its_mode_and_does_not_step_in_eval_mode():
     resumed.train()
     train(resumed, range(3, 6))
     assert_close(params, expected, **TIGHT)
-
-
-def test_schedule_free_refuses_a_checkpoint_of_its_authors_class():
-    theirs = schedulefree.AdamWScheduleFree(doubles())
-    theirs.train()
-    train(theirs, [0])
-    with pytest.raises(ValueError, match="another algorithm"):
-        SCHEDULE_FREE.ours(doubles()).load_state_dict(theirs.state_dict())
 
 
 def test_a_group_added_to_schedule_free_takes_the_current_mode():

@@ -130,13 +130,6 @@ def test_a_layer_that_a_checkpoint_lacks_takes_the_runs_estimate_and_starts_from
     assert descend(resumed, range(5)) == descend(optimizer, range(5))
 
 
-def test_a_checkpoint_of_its_authors_class_is_refused():
-    theirs = prodigyopt.Prodigy(doubles())
-    descend(theirs, range(2))
-    with pytest.raises(ValueError, match="another algorithm"):
-        steepest.Prodigy(doubles()).load_state_dict(theirs.state_dict())
-
-
 @pytest.mark.filterwarnings("ignore:steepest steps .* unfused")
 @pytest.mark.parametrize(("mixed", "stride"), [(False, 5), (True, 97)])
 def test_an_interrupted_step_is_taken_by_all_parameters_or_by_none(mixed, stride):

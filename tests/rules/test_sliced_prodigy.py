@@ -62,5 +62,5 @@ def test_the_functional_form_agrees(differentiable):
 
 def test_state_for_other_samples_is_refused():
     descend(whole := steepest.Prodigy(make_params()), 1)
-    with pytest.raises(ValueError, match=r"state 's' of parameter 0 .* must have the shape \(4,\)"):
+    with pytest.raises(ValueError, match=r"state '(s|p0)' of parameter 0 .* must have the shape \(4,\)"):
         steepest.Prodigy(make_params(), slice_p=11).load_state_dict(whole.state_dict())
