@@ -7,7 +7,7 @@ from typing_extensions import Unpack
 
 from steepest import rules
 from steepest.optim.optimizer import Optimizer, Params
-from steepest.settings.options import Options
+from steepest.settings.options import Options, OtherOptions
 from steepest.settings.parsing import configurable
 
 Betas: TypeAlias = tuple[float | Tensor, float | Tensor]
@@ -72,6 +72,8 @@ class AdamW(Optimizer):
         maximize: Go up the gradient, not down.
         bias_correction: `False` gives the Adam of the original BERT.
         eps_root: Added under the square root.
+        caution: Drop the elements of the update that lack the gradient's sign, and scale up the rest.
+        cautious_weight_decay: Do not decay the weights that the update moves away from 0.
         **options: Those of every `Optimizer`.
     """
 
@@ -91,10 +93,12 @@ class AdamW(Optimizer):
         fused: bool | None = None,
         bias_correction: bool = True,
         eps_root: float = 0.0,
-        **options: Unpack[Options],
+        caution: bool = False,
+        cautious_weight_decay: bool = False,
+        **options: Unpack[OtherOptions],
     ) -> None:
         as_adam = lr, betas, eps, weight_decay, amsgrad, maximize, True, bias_correction, eps_root
-        rule = rules.AdamW(*as_adam)
+        rule = rules.AdamW(*as_adam, caution=caution, cautious_weight_decay=cautious_weight_decay)
         super().__init__(
             params, rule, foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused, **options
         )

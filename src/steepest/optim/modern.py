@@ -10,7 +10,7 @@ from steepest.optim.adams import Betas
 from steepest.optim.optimizer import Optimizer, Params
 from steepest.optim.stacks import warn_if_flattened
 from steepest.rules.terms import is_zero
-from steepest.settings.options import Group, Options
+from steepest.settings.options import Group, Options, OtherOptions
 from steepest.settings.parsing import configurable
 
 
@@ -24,6 +24,8 @@ class Lion(Optimizer):
         betas: The momentum's share in the value whose sign is taken, and its decay.
         weight_decay: Each step shrinks the weights by `lr * weight_decay`.
         maximize: Go up the gradient, not down.
+        caution: Drop the elements of the update that lack the gradient's sign, and scale up the rest.
+        cautious_weight_decay: Do not decay the weights that the update moves away from 0.
         **options: Those of every `Optimizer`.
     """
 
@@ -37,9 +39,11 @@ class Lion(Optimizer):
         foreach: bool | None = None,
         fused: bool | None = None,
         maximize: bool = False,
-        **options: Unpack[Options],
+        caution: bool = False,
+        cautious_weight_decay: bool = False,
+        **options: Unpack[OtherOptions],
     ) -> None:
-        rule = rules.Lion(lr, betas, weight_decay)
+        rule = rules.Lion(lr, betas, weight_decay, caution=caution, cautious_weight_decay=cautious_weight_decay)
         super().__init__(params, rule, foreach=foreach, fused=fused, maximize=maximize, **options)
 
 

@@ -15,7 +15,7 @@ from steepest.optim.stacks import warn_if_flattened
 from steepest.reading.table import Roles, roles
 from steepest.rules import checks
 from steepest.rules.newton_schulz import Coefficients
-from steepest.settings.options import Group, Options, Wrappers
+from steepest.settings.options import Group, OtherOptions, Wrappers
 from steepest.settings.parsing import configurable, parsed
 
 
@@ -43,6 +43,8 @@ class Muon(Optimizer):
         adamw_weight_decay: Its decay. `None`: `weight_decay`.
         adamw_wrappers: Its wrappers. `None`: `wrappers`.
         maximize: Go up the gradient, not down.
+        caution: Drop the elements of the update that lack the gradient's sign, and scale up the rest.
+        cautious_weight_decay: Do not decay the weights that the update moves away from 0.
         **options: Those of every `Optimizer`.
     """
 
@@ -70,10 +72,13 @@ class Muon(Optimizer):
         foreach: bool | None = None,
         fused: bool | None = None,
         maximize: bool = False,
-        **options: Unpack[Options],
+        caution: bool = False,
+        cautious_weight_decay: bool = False,
+        **options: Unpack[OtherOptions],
     ) -> None:
+        cautious: Group = {"caution": caution, "cautious_weight_decay": cautious_weight_decay}
         as_torchs = lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn
-        rule = rules.Muon(*as_torchs, adamw_betas, adamw_eps)
+        rule = rules.Muon(*as_torchs, adamw_betas, adamw_eps, **cautious)
         self._adamw_wrappers = adamw_wrappers
         self._begin(
             params, rule, adamw_lr, adamw_weight_decay, foreach=foreach, fused=fused, maximize=maximize, **options
@@ -141,6 +146,8 @@ class NorMuon(Muon):
         adamw_weight_decay: Its decay. `None`: `weight_decay`.
         adamw_wrappers: Its wrappers. `None`: `wrappers`.
         maximize: Go up the gradient, not down.
+        caution: Drop the elements of the update that lack the gradient's sign, and scale up the rest.
+        cautious_weight_decay: Do not decay the weights that the update moves away from 0.
         **options: Those of every `Optimizer`.
     """
 
@@ -165,10 +172,13 @@ class NorMuon(Muon):
         foreach: bool | None = None,
         fused: bool | None = None,
         maximize: bool = False,
-        **options: Unpack[Options],
+        caution: bool = False,
+        cautious_weight_decay: bool = False,
+        **options: Unpack[OtherOptions],
     ) -> None:
+        cautious: Group = {"caution": caution, "cautious_weight_decay": cautious_weight_decay}
         as_torchs = lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn
-        rule = rules.NorMuon(*as_torchs, adamw_betas, adamw_eps, beta2=beta2)
+        rule = rules.NorMuon(*as_torchs, adamw_betas, adamw_eps, beta2=beta2, **cautious)
         self._adamw_wrappers = adamw_wrappers
         self._begin(
             params, rule, adamw_lr, adamw_weight_decay, foreach=foreach, fused=fused, maximize=maximize, **options

@@ -18,8 +18,8 @@ class Option(NamedTuple):
     is_optional: bool = False  # then it is a key only where it was given, and a rule's field of its name goes first
 
 
-class Options(TypedDict, total=False):
-    """The keywords that every optimizer takes beside torch's. `Optimizer` describes them."""
+class OtherOptions(TypedDict, total=False):
+    """The `Options` of a class whose signature has the two cautious ones."""
 
     max_grad_norm: Annotated[float | None, Option(None, "all groups")]
     skip_nonfinite: Annotated[bool, Option(False, "all groups")]
@@ -33,11 +33,16 @@ class Options(TypedDict, total=False):
     track_norms: Annotated[bool, Option(False, "group", is_optional=True)]
     lazy: Annotated[bool, Option(False, "group", is_optional=True)]
     wrappers: Annotated[Wrappers, Option((), "rule", is_optional=True)]
-    caution: Annotated[bool, Option(False, "rule", is_optional=True)]
-    cautious_weight_decay: Annotated[bool, Option(False, "rule", is_optional=True)]
     backend: Annotated[Literal["auto", "llvm", "triton", "torch"], Option("auto", "machine")]
     norm_group: Annotated[Any, Option(None, "machine")]
     replica_group: Annotated[Any, Option(None, "machine")]
+
+
+class Options(OtherOptions, total=False):
+    """The keywords that every optimizer takes beside torch's. `Optimizer` describes them."""
+
+    caution: Annotated[bool, Option(False, "rule", is_optional=True)]
+    cautious_weight_decay: Annotated[bool, Option(False, "rule", is_optional=True)]
 
 
 TABLE: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in Options.__annotations__.items()}
