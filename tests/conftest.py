@@ -14,6 +14,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow_in_interpreter") and "triton-cpu" in item.name:
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish():
     """Each full collection would else walk the million objects that the imports have made."""
     gc.collect()

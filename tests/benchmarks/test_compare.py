@@ -43,6 +43,7 @@ def test_a_tiny_comparison_reports_other_seeds_than_it_tuned_on_and_resumes(comm
 
 
 @pytest.mark.parametrize("name", STARTS)
+@pytest.mark.slow
 def test_every_optimizer_lowers_the_held_out_loss_and_obeys_each_setting(name):
     setup, start = compare.Setup(TEXT, 6, 8, 4, 4), STARTS[name]
     (first, before), *_, (last, after) = compare.train(setup, Run(name, start, 6, seed=1))

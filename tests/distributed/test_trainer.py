@@ -58,7 +58,7 @@ def found(folder):
     return torch.load(folder / "found.pt")
 
 
-@pytest.mark.parametrize("kind", ["FULL_STATE_DICT", "SHARDED_STATE_DICT"])
+@pytest.mark.parametrize("kind", [pytest.param("FULL_STATE_DICT", marks=pytest.mark.slow), "SHARDED_STATE_DICT"])
 def test_a_run_resumes_on_any_number_of_ranks_and_saves_the_average(kind, tmp_path):
     run(2, train, unbroken := tmp_path / "unbroken", kind, MUON)
     weights, average = found(unbroken)

@@ -64,6 +64,7 @@ long_memories = pytest.mark.parametrize(("case", "dtypes"), LONG_MEMORIES, ids=[
 
 
 @long_memories
+@pytest.mark.slow
 def test_after_40_000_steps_of_noise_compact_state_is_within_a_tenth_of_float32(case, dtypes):
     params = [torch.zeros(SIZE) for _ in range(4)]
     formats = zip(params, (torch.float32, torch.bfloat16, torch.int8, torch.int4), strict=True)

@@ -55,6 +55,7 @@ def layouts(draw):
 @example(layout=((9, 53, 3, 3), CHANNELS_LAST))
 @example(layout=((67, 71), (1, 0)))
 @pytest.mark.parametrize(("dtype", "state_dtype"), [(torch.float32, torch.int8), (torch.bfloat16, torch.int4)], ids=str)
+@pytest.mark.slow_in_interpreter
 def test_any_dense_layout_is_fused(kernel, dtype, state_dtype, layout):
     options = {"state_dtype": state_dtype, "ema_decay": 0.5, "backend": kernel.name}
     assert_as_row_major(lambda params: steepest.AdamW(params, **options), *layout, device=kernel.device, dtype=dtype)

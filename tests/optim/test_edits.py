@@ -201,6 +201,7 @@ class Edits(RuleBasedStateMachine):
             self.step()
 
 
+@pytest.mark.slow_in_interpreter
 def test_any_sequence_of_edits_and_steps_agrees_with_torch(backend):
     interpreted = backend.name == "triton" and backend.device == "cpu"
     effort = settings(max_examples=8 if interpreted else 60, stateful_step_count=20)

@@ -36,6 +36,7 @@ def materialised(device):
 
 
 @pytest.mark.parametrize("case", EVERY, ids=str)
+@pytest.mark.slow_in_interpreter
 def test_an_optimizer_built_before_the_first_forward_pass_steps_like_one_built_after(case, backend):
     models = lazy_network().to(backend.device), materialised(backend.device)
     optimizers = [case.ours(model, backend=backend.name) for model in models]

@@ -66,6 +66,7 @@ def test_adafactor_with_such_an_epsilon_leaves_rows_without_a_gradient_alone(bac
 
 
 @pytest.mark.parametrize("case", CASES + MODERN, ids=str)
+@pytest.mark.slow_in_interpreter
 def test_gradients_of_1e25_leave_any_optimizers_weights_finite(case, backend):
     params = make_params(backend.device, shapes=MATRICES[:2])
     optimizer = case.ours(params, skip_nonfinite=True, backend=backend.name)
