@@ -39,6 +39,7 @@ def moment(state, name):
     ],
     ids=str,
 )
+@pytest.mark.slow_in_interpreter
 def test_a_resumed_run_is_bit_identical(backend, dtype, options):
     def start():
         optimizer = adamw(dtype, backend.device, backend=backend.name, **options)

@@ -125,6 +125,7 @@ def test_a_run_saved_just_after_a_slot_was_switched_on_resumes_exactly(name, swi
     [("AdamW", {}), ("AdamW", {"state_dtype": torch.int8, "ema_decay": 0.9}), ("Adafactor", {})],
     ids=str,
 )
+@pytest.mark.slow_in_interpreter
 def test_a_parameter_that_a_distributed_checkpoint_lacks_starts_afresh(backend, name, options, flat):
     model = torch.nn.Linear(64, 64).to(backend.device)
     twin = copy.deepcopy(model)

@@ -61,6 +61,7 @@ def test_every_size_is_coded_and_decoded_to_its_end_and_no_further(backend, bloc
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
 @pytest.mark.parametrize("name", ["AdamW", "Adamax", "LAMB"])
+@pytest.mark.slow_in_interpreter
 def test_the_kernels_draw_the_codes_of_the_torch_back_end(kernel, name, dtype):
     found = []
     for backend in (kernel.name, "torch"):

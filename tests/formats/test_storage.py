@@ -62,6 +62,7 @@ def test_zero_gradients_move_nothing_among_active_ones_or_in_a_block_of_their_ow
 @pytest.mark.parametrize("name", ["Adam", "Adamax"])
 @pytest.mark.parametrize("outlier", [1e2, 1e4, 1e8])
 @coded
+@pytest.mark.slow_in_interpreter
 def test_the_neighbours_of_an_outlier_take_no_giant_step(backend, name, outlier, state_dtype):
     """The last gradients are 0, so that only the stored moments decide the step."""
     grads = torch.randn(5, SIZE)
@@ -167,6 +168,7 @@ def test_small_tensors_exact_slots_and_the_average_are_not_coded(dtype, backend)
 
 @pytest.mark.parametrize("state_dtype", BYTES, ids=str)
 @pytest.mark.parametrize("case", OPTIMIZERS, ids=str)
+@pytest.mark.slow_in_interpreter
 def test_every_optimizer_stays_near_torchs_float64_steps(backend, case, state_dtype):
     (start,), (param,) = (make_params(backend.device, shapes=[(SIZE,)]) for _ in range(2))
     (reference,) = make_params(dtype=torch.float64, shapes=[(SIZE,)])

@@ -45,6 +45,7 @@ def test_every_rule_steps_as_with_the_decoded_values(quick_backend, case):
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("name", ["AdamW", "LAMB", "Adafactor"])
+@pytest.mark.slow_in_interpreter
 def test_it_is_fused_in_any_layout(backend, name, layout):
     params = [nn.Parameter(torch.randn(5, 4, 15, 14, device=backend.device).contiguous(memory_format=layout))]
     options = {"max_grad_norm": 10.0, "clip_by": "tensor", "ema_decay": 0.9}

@@ -19,6 +19,7 @@ HALVES = [torch.float16, torch.bfloat16]
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("name", WHOLE)
+@pytest.mark.slow_in_interpreter
 def test_a_step_over_whole_tensors_is_the_same_inside_autocast(backend, name, dtype):
     sides = [make_params(backend.device, shapes=[(12, 12)]) for _ in range(2)]
     for inside, params in enumerate(sides):

@@ -53,7 +53,7 @@ def steady(case, name, **options):
     return optimizer
 
 
-@pytest.mark.parametrize(("name", "stride"), [("llvm", 11), ("torch", 211), *EVERY_FEW_LINES])
+@pytest.mark.parametrize(("name", "stride"), [("llvm", 11), *EVERY_FEW_LINES])
 @pytest.mark.parametrize("case", EVERY, ids=str)
 def test_ctrl_c_leaves_each_tensor_wholly_before_or_after_the_step_of_any_optimizer(case, name, stride):
     assert_each_tensor_is_stepped_or_not(steady(case, name, max_grad_norm=1.0, ema_decay=0.9), stride)

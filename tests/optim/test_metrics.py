@@ -69,6 +69,7 @@ def test_every_rule_is_measured_and_steps_as_without(quick_backend, case):
     ],
     ids=str,
 )
+@pytest.mark.slow_in_interpreter
 def test_the_weights_are_measured_as_they_are_stored(backend, dtype, options):
     def make(params, **more):
         return steepest.AdamW(params, lr=2e-3, backend=backend.name, **options | more)

@@ -192,6 +192,7 @@ def _no_collector():
 @pytest.mark.parametrize("in_backward", [False, True])
 @pytest.mark.parametrize("how", REPLACEMENTS)
 @pytest.mark.parametrize("case", [case for case in EVERY if case.name in ("AdamW", "Adafactor")], ids=str)
+@pytest.mark.slow_in_interpreter
 def test_replaced_state_and_cleared_gradients_are_freed_at_once(backend, case, how, in_backward):
     params = make_params(backend.device)
     optimizer = case.ours(params, ema_decay=0.9, backend=backend.name)

@@ -45,6 +45,7 @@ def test_soaps_bases_stay_orthonormal_on_gradients_of_rank_one(backend, scale):
 
 @pytest.mark.parametrize("eps", [1e-30, 1e-20, 0.0])
 @pytest.mark.parametrize("shape", [(512, 512), (5, 7), (9,)], ids=str)
+@pytest.mark.slow_in_interpreter
 def test_adafactor_with_an_epsilon_whose_square_underflows_is_torchs(backend, shape, eps):
     if backend.name == "triton" and backend.device == "cpu" and shape == (512, 512) and eps != 1e-30:
         pytest.skip("slow in the interpreter")

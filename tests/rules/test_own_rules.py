@@ -171,6 +171,7 @@ def subclass_of(cls):
 
 
 @pytest.mark.parametrize("case", [case for case in MODERN if case.name in WHOLE], ids=str)
+@pytest.mark.slow_in_interpreter
 def test_a_rule_may_call_one_with_reductions_or_whole_functions(backend, case):
     params, expected = (make_params(backend.device, torch.float64, MATRICES) for _ in range(2))
     train(Optimizer(params, subclass_of(getattr(rules, case.name))(**case.arguments), backend=backend.name), range(3))

@@ -55,6 +55,7 @@ def assert_follows_formula(tree, shapes, order, dtype, backend, steps=2):
 )
 @example(("total", ("mean", "row", "grad")), [(0, 3), (2, 0), (3, 1)], (0, 1, 2, 3), torch.float32)
 @example(("amax", "column", ("norm", "row", "grad")), [(2, 3, 5, 17)], (0, 3, 1, 2), torch.bfloat16)
+@pytest.mark.slow_in_interpreter
 def test_a_random_formula_gives_the_values_of_float64_operations(backend, tree, shapes, order, dtype):
     assert_follows_formula(tree, shapes, order, dtype, backend)
 

@@ -25,6 +25,7 @@ def descend(optimizer, steps):
 
 
 @pytest.mark.parametrize("every", [2, 11, 5000])
+@pytest.mark.slow_in_interpreter
 def test_it_agrees_with_prodigyopt_in_any_layout(backend, every):
     ours, theirs = (make_params(backend.device, torch.float64, SHAPES) for _ in range(2))
     ours[1].data = ours[1].contiguous(memory_format=torch.channels_last)

@@ -260,6 +260,7 @@ def layouts(draw, shape):
 
 @may_be_unfused
 @given(data=st.data())
+@pytest.mark.slow_in_interpreter
 def test_any_shapes_strides_and_dtypes_step_like_contiguous_float64(backend, data):
     torch.manual_seed(0)
     buffers, params, grads = [], [], []

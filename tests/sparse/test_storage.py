@@ -53,6 +53,7 @@ def test_a_wider_gradient_is_not_rounded_first():
 
 
 @pytest.mark.parametrize("width", [1, 7, 130, 256, 700])
+@pytest.mark.slow_in_interpreter
 def test_8_bit_state_follows_float32(width, backend):
     rows = 4100 // width + 3
     ours = steepest.AdamW(
@@ -79,6 +80,7 @@ def test_8_bit_state_follows_float32(width, backend):
     [(torch.float32, "nearest"), (torch.bfloat16, "stochastic"), (torch.float16, "compensated")],
     ids=str,
 )
+@pytest.mark.slow_in_interpreter
 def test_a_row_that_shares_a_block_keeps_its_weights_exactly(dtype, rounding, backend):
     param = table(50, dtype, backend.device, rows=100)
     options = {"state_dtype": torch.int8, "ema_decay": 0.5, "rounding": rounding, "backend": backend.name}

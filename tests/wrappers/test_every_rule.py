@@ -160,5 +160,6 @@ def test_in_tensor_operations(name, case):
 
 
 @pytest.mark.parametrize(("name", "case"), list(pairs()))
+@pytest.mark.slow_in_interpreter
 def test_on_the_kernels(name, case, kernel):
     compare(name, case, kernel)
