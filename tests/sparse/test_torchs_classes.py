@@ -104,6 +104,17 @@ def test_checkpoints_pass_both_ways(case, from_torch):
     assert_agree(second, whole)
 
 
+@every_case
+def test_torch_goes_on_exactly_from_torch_state_dict(case):
+    first, whole = case.ours([param := table()]), case.torchs([table()])
+    train(first, range(3))
+    second = case.torchs([param])
+    second.load_state_dict(through_file(first.torch_state_dict()))
+    train(second, range(3, 6))
+    train(whole, range(6))
+    assert_agree(second, whole)
+
+
 def test_sparse_adam_has_torchs_signature_and_refuses_adams_checkpoint():
     ours, torchs = (inspect.signature(each.SparseAdam).parameters.values() for each in (steepest, torch.optim))
     assert [(each.name, each.default) for each in ours][: len(torchs)] == [(each.name, each.default) for each in torchs]

@@ -67,9 +67,7 @@ def written(
         elif STEP in state and isinstance(pipelines[param].rule, wrapped.Wrapped):
             state = _with_slots_of_wrappers(name, param, state, pipelines[param], maker)
         if state:
-            state = averages.as_saved(param, state, pipelines[param])
-            # torch's SparseAdam would compute its bias correction in the count's dtype.
-            given[param] = states[key] = state if layout.algorithm.rule is SparseAdam else _narrowed(state)
+            given[param] = states[key] = _as_saved(param, state, pipelines[param])
     template.give_out(given)
     as_text = options.TABLE if sharding.is_gathering() else ()  # which cannot gather or offload a dtype
     optional = options.OPTIONAL | fields.optional(layout.algorithm.rule) | layout.split_keys
@@ -86,8 +84,11 @@ def written(
     return state_dict
 
 
-def _narrowed(state: Group) -> Group:
+def _as_saved(param: torch.Tensor, state: Group, pipeline: Pipeline) -> Group:
     """With its counts in float32 where that holds them, since MPS takes no float64."""
+    state = averages.as_saved(param, state, pipeline)
+    if type(wrapped.parts_of(pipeline.rule)[0]) is SparseAdam:
+        return state  # torch's would compute its bias correction in the count's dtype
     counts = {key: state[key] for key in _COUNTS if getattr(state.get(key), "dtype", None) == torch.float64}
     counts = {key: x for key, x in counts.items() if is_plain(x) and not x.requires_grad}
     return state | {key: x.float() for key, x in counts.items() if abs(x.item()) < manifest.LONGEST_COUNT}
@@ -199,5 +200,5 @@ def expanded(state_dict: dict[str, Any], layout: Layout, groups: Sequence[Group]
     for (name, _, param), key in zip(named_params(groups), _keys(state_dict), strict=True):
         if states.get(key):
             state = saved_state.read(name, param, states[key], pipelines[param])
-            states[key] = _narrowed(averages.as_saved(param, state, pipelines[param]))
+            states[key] = _as_saved(param, state, pipelines[param])
     return {"state": states, "param_groups": [group | plain for group in state_dict["param_groups"]]}
