@@ -53,7 +53,7 @@ class Geometry(NamedTuple):
                 runs[-1][0] *= self.shape[dim]
             else:
                 runs.append([self.shape[dim], strides[dim]])
-        first = sum(each[0] * stride for each, stride in zip(self.positions, strides, strict=True) if each)
+        first = layout.first_position(self.positions, self.whole)
         return [first, *(number for run in runs or [[1, 1]] for number in run)]
 
     def size(self, level: Level) -> int:

@@ -156,3 +156,9 @@ def span(tensor: torch.Tensor) -> tuple[int, int]:
         return 0, 0
     start = (1 << 62) + (internals.storage_id(tensor) // 16 % 2**25 << 36)
     return start + int(tensor.storage_offset()) * tensor.itemsize, extent(tensor)
+
+
+def first_position(positions: Sequence[Sequence[int]], whole: Sequence[int]) -> int:
+    """In row-major order, of the first element of a part that has these `positions` along each dimension."""
+    strides = dense_strides(whole, range(len(whole)))
+    return sum([own[0] * stride for own, stride in zip(positions, strides, strict=True) if own])

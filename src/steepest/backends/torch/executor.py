@@ -121,9 +121,7 @@ class Run:
         return operations.coefficient(value, self._device) if node.kind is Kind.FLOAT else value
 
     def _first(self) -> int:
-        """The position of the first element of this rank's part."""
-        strides = layout.dense_strides(self._given.whole, range(len(self._given.whole)))
-        return sum([own[0] * stride for own, stride in zip(self._given.positions, strides, strict=True) if own])
+        return layout.first_position(self._given.positions, self._given.whole)
 
     def _take_samples(self, count: int) -> list[torch.Tensor]:
         lines = [x.samples(self._given.params, self._pass.buffers[0], count) for x in self._pieces if x.finished]
