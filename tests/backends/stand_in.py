@@ -12,7 +12,15 @@ import torch
 
 import steepest
 
-ARGUMENTS = {"squares": 4, "norm": 3, "prologue": 7, "step": 5, "fold": 3, "fill": 66}  # by the end of a kernel's name
+ARGUMENTS = {
+    "squares": 4,
+    "norm": 3,
+    "prologue": 7,
+    "step": 5,
+    "fold": 3,
+    "axis": 5,
+    "fill": 66,
+}  # by the end of a kernel's name
 
 
 class Launch(NamedTuple):
@@ -92,14 +100,22 @@ def many_tensors():
     assert [each.name for each in launches] == ["prologue", "step", "fold", "prologue", "step"]
 
 
+def long_columns():
+    """An H100 has 132 multiprocessors."""
+    stepped(steepest.Adafactor, [(50257, 768)])
+    grids = [(each.name, each.grid[0]) for each in launches if each.name.endswith("axis")][:4]
+    by_rows, by_columns = 1571 * 2, 24 * 99
+    assert grids == [("axis", by_rows), ("fold_axis", by_rows), ("axis", by_columns), ("fold_axis", by_columns)]
+
+
 def compact_steps():
     spilled, loads = (ctypes.c_int.in_dll(library(), name) for name in ("spilled_bytes", "loads"))
     stepped(steepest.AdamW, [5000], torch.bfloat16, state_dtype=torch.int4)
-    assert launches[-1][:3] == ("4_bit_step", (3, 1, 1), (512, 1, 1))
+    assert launches[-1][:3] == ("crowded_step", (3, 1, 1), (512, 1, 1))
     spilled.value, before = 16, loads.value
     stepped(steepest.SGD, [5000], momentum=0.9, state_dtype=torch.int4)
     spilled.value = 0
-    assert launches[-1][:3] == ("4_bit_step", (3, 1, 1), (256, 1, 1))  # compiled again, without the cap
+    assert launches[-1][:3] == ("crowded_step", (3, 1, 1), (256, 1, 1))  # compiled again, without the cap
     assert loads.value - before == 3
 
 

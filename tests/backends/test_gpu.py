@@ -163,7 +163,7 @@ def test_the_norm_repeats_bit_for_bit():
 
 def test_without_triton_auto_warns_once_and_uses_the_torch_back_end(monkeypatch):
     monkeypatch.setattr(routing, "_device_problem", routing._device_problem.__wrapped__)
-    monkeypatch.setattr(probe, "triton_problem", lambda device: "there is no C compiler")
+    monkeypatch.setattr(probe, "triton_problem", lambda *_: "there is no C compiler")
     params = make_params("cuda", shapes=SHAPES)
     with pytest.warns(UserWarning, match="no C compiler") as caught:
         train(steepest.AdamW(params, lr=0.1, max_grad_norm=1.0), range(3))

@@ -33,7 +33,13 @@ def process(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "check",
-    [stand_in.clipped_step, stand_in.many_tensors, stand_in.compact_steps, stand_in.captured_step],
+    [
+        stand_in.clipped_step,
+        stand_in.many_tensors,
+        stand_in.long_columns,
+        stand_in.compact_steps,
+        stand_in.captured_step,
+    ],
     ids=lambda check: check.__name__,
 )
 def test_the_grids_the_arguments_and_the_number_of_launches(process, check):

@@ -13,7 +13,7 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import steepest
-from steepest import ops
+from steepest import internals, ops
 from steepest.backends.torch import norms as torch_backend
 from steepest.backends.torch import pieces
 from steepest.tensors import devices
@@ -253,3 +253,14 @@ def test_a_step_is_the_same_under_autocast(dtype):
     with torch.autocast("cpu", torch.bfloat16 if dtype == torch.float16 else torch.float16):
         train(sides[1], [0])
     assert_identical(*map(snapshot, sides))
+
+
+@pytest.mark.parametrize("cls", [steepest.AdamW, steepest.LAMB])
+def test_each_list_that_is_copied_has_one_dtype_as_a_gpu_needs_for_one_launch(cls, monkeypatch):
+    lists, copy = [], internals.foreach_copy_
+    monkeypatch.setattr(internals, "foreach_copy_", lambda *pair: (lists.append(pair), copy(*pair)))
+    params = make_params(dtype=torch.bfloat16, shapes=[(64, 64)] * 3)
+    train(cls(params, backend="torch", state_dtype="int8", ema_decay=0.9), range(2))
+    dtypes = [{tensor.dtype for tensor in (*targets, *sources)} for targets, sources in lists]
+    assert {torch.float64} in dtypes
+    assert {len(each) for each in dtypes} == {1}

@@ -1,22 +1,28 @@
 """The GPU kernels, compiled ahead of time with no GPU, and the way back to the torch back end."""
 
 import concurrent.futures
+import contextlib
+import gc
 import multiprocessing
 import os
+import random
 import re
 import sys
+import weakref
 from dataclasses import dataclass
+from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 import steepest
 from steepest import ops
-from steepest.backends.triton import emit, norm, sparse, sums
+from steepest.backends.triton import emit, norm, offsets, sparse, sums
 from steepest.binding.kernels import variant
 from steepest.gradients import kernels
-from steepest.runtime import probe, routing
+from steepest.runtime import plan, probe, routing
 from steepest.trace.graph import Level
 from tests.ahead_of_time import assemble, resources
 from tests.support import BACKENDS, assert_same, make_params, pass_of, program_of, train
@@ -111,7 +117,8 @@ def kernels_of(program):
         yield from [emit.prologue(pass_)] if pass_.coefficients else []
         yield from [emit.body(pass_)] if pass_.stores or folded else []
         yield from [sums.fold(pass_, emit.CHUNK)] if folded else []
-        yield from (sums.along_axis(pass_, level) for level in (Level.ROW, Level.COLUMN) if pass_.reductions_to(level))
+        for level in filter(pass_.reductions_to, (Level.ROW, Level.COLUMN)):
+            yield from (sums.along_axis(pass_, level), sums.fold_axis(pass_, level))
 
 
 @pytest.mark.parametrize(
@@ -181,7 +188,9 @@ def test_adamw_moves_128_bits_at_a_time_and_spills_nothing(build, target, dtype,
     ("dtype", "options"),
     [
         *((x, {"state_dtype": y}) for x in (torch.float32, torch.bfloat16) for y in ("bfloat16", "int8", "int4")),
+        *((x, {"state_dtype": y, "ema_decay": 0.9}) for x in (torch.float32, torch.bfloat16) for y in ("int8", "int4")),
         (torch.bfloat16, {"rounding": "compensated"}),
+        (torch.bfloat16, {"rounding": "compensated", "state_dtype": "int8", "ema_decay": 0.9}),
     ],
     ids=str,
 )
@@ -190,6 +199,49 @@ def test_compact_adamw_takes_at_most_64_registers_and_spills_none(compiler, dtyp
     registers, spilled = compiler.submit(resources, source).result(timeout=120)
     assert registers <= 64
     assert not spilled
+
+
+def test_adafactor_divides_offsets_once_for_a_thread_and_not_for_each_element(compiler, build):
+    passes = program_of(Case("Adafactor", {}), shape=(64, 64)).passes
+    for source in kernels_of(SimpleNamespace(passes=[each for each in passes if each.domain is Level.ELEMENT])):
+        assert len(re.findall(r"(?:div|rem)\.[su]64", build(source, "sm_90")["ptx"])) <= 4
+        registers, spilled = compiler.submit(resources, source).result(timeout=120)
+        assert registers <= 80
+        assert not spilled
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_offsets_of_a_chunk_are_those_of_plain_division(seed):
+    """The source is Python too, so NumPy can run it, at sizes that no test could allocate."""
+
+    class Lanes(np.ndarray):
+        to = np.ndarray.astype
+
+    def lanes(values, dtype=np.int64):
+        return np.array(values, dtype, ndmin=1).view(Lanes)
+
+    tl = SimpleNamespace(uint32=np.uint32, int64=np.int64, minimum=np.minimum, maximum=np.maximum)
+    tl.full = lambda shape, value, dtype: lanes(value, dtype)
+    tl.umulhi = lambda a, b: (a.to(np.uint64) * b >> 32).to(np.uint32)
+    draw, mapping = random.Random(seed), offsets.Mapping(("a", "b"), ("7", "1", "a * b"))
+    for _ in range(300):
+        a, b = (draw.choice([1, 2, 3, 2047, 2048, 2049, draw.randint(1, 5000), 2**33 + 5]) for _ in range(2))
+        b = min(b, 2**40 // a)
+        start = max(0, draw.choice([a, a * b]) * draw.randint(0, 9) - draw.randint(0, 3000))
+        names = {"tl": tl, "a": lanes(a), "b": lanes(b), "start": lanes(start), "lane": lanes(range(emit.CHUNK))}
+        exec("\n".join(mapping.of_start("m", emit.CHUNK)), names)
+        element = start + np.arange(emit.CHUNK)
+        expected = element % a * 7 + element // a % b + element // a // b * a * b
+        assert np.array_equal(eval(mapping.of_lanes("m", "lane"), names), expected), (a, b, start)
+
+
+@pytest.mark.parametrize("shape", [(1100, 3), (2, 3, 600)], ids=str)
+def test_an_axis_that_blocks_share_gives_the_step_of_the_torch_back_end(shape):
+    sides = [make_params(DEVICE, shapes=[shape, (5, 7)]) for _ in range(2)]
+    for params, backend in zip(sides, ("triton", "torch"), strict=True):
+        train(steepest.CAME(params, lr=0.1, backend=backend), range(2))
+        train(steepest.Optimizer(params, Peaks(), backend=backend), range(1))
+    torch.testing.assert_close(*sides)
 
 
 @pytest.mark.parametrize(
@@ -224,6 +276,46 @@ def test_under_a_capture_the_tables_travel_as_arguments_to_the_same_step(monkeyp
     assert_same(*sides)
 
 
+@pytest.fixture
+def capturing(monkeypatch):
+    """A block in which every device is taken to be under a capture."""
+
+    @contextlib.contextmanager
+    def block():
+        with monkeypatch.context() as patch:
+            for module in ("tensors.devices", "backends.triton.launcher", "runtime.plan"):
+                patch.setattr(f"steepest.{module}.is_capturing", lambda device: True)
+            yield
+
+    return block
+
+
+def test_what_a_captured_step_points_to_outlives_its_optimizer(capturing, monkeypatch):
+    monkeypatch.setattr("steepest.runtime.plan._keep_for_capture", lambda actions, _: plan._captured.append(actions))
+    optimizer = steepest.Adafactor(make_params(DEVICE), backend="triton")
+    train(optimizer, [0])
+    optimizer._stepper.plan._gpu = DEVICE
+    with capturing():
+        train(optimizer, [1])
+    (launcher,) = optimizer._stepper.plan._steps[None]._launchers
+    memory = [weakref.ref(x) for x in (*(each.memory for each in launcher._tables), *launcher._native._memory)]
+    del optimizer, launcher
+    gc.collect()
+    assert all(each() is not None for each in memory)
+
+
+def test_a_table_that_would_first_be_made_in_a_capture_is_refused(capturing):
+    params = make_params(DEVICE, shapes=[(4, 4), (4, 6)])
+    optimizer = steepest.Muon(params, backend="triton")
+    train(optimizer, [0])
+    before = [param.detach().clone() for param in params]
+    (launcher,) = optimizer._stepper.plan._steps[None]._launchers
+    launcher._native._steps.clear()  # as if the batches had had no gradient yet
+    with capturing(), pytest.raises(RuntimeError, match="one ordinary step"):
+        train(optimizer, [1])
+    assert_same(params, before)
+
+
 def test_a_capture_before_the_first_step_is_refused_and_not_held_against_triton(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     for trial in (probe.triton_problem, probe.reductions_problem, probe.sparse_rows_problem):
@@ -247,6 +339,38 @@ def test_the_trial_step_catches_a_wrong_kernel(problem, monkeypatch):
     wrong = lambda pass_: emit.body(pass_).replace("sqrt_rn", "tl.abs")  # noqa: E731
     monkeypatch.setattr("steepest.backends.triton.launcher._body", wrong)
     assert "disagreed" in problem()
+
+
+BFLOAT16 = torch.bfloat16, torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("storage", "right", "wrong"),
+    [
+        (probe.Storage(*BFLOAT16), "<< 16", "<< 15"),
+        (probe.Storage(torch.float16, torch.float16), ".to(tl.float16)", ".to(tl.float16) * 2"),
+        (probe.Storage(*BFLOAT16, torch.float32, "compensated"), ".to(tl.int16)", ".to(tl.int16) * 0"),
+        (probe.Storage(state=torch.int8), "tl.max(", "tl.min("),
+        (probe.Storage(*BFLOAT16, torch.int4), "_high << 4", "_high << 3"),
+        (probe.Storage(grad=torch.int8), "start // 256", "0"),
+    ],
+    ids=["bfloat16", "float16", "compensated", "int8", "int4", "int8-gradients"],
+)
+@pytest.mark.slow
+def test_the_trial_of_each_format_passes_and_catches_a_fault_that_only_it_has(storage, right, wrong, monkeypatch):
+    assert probe.triton_problem.__wrapped__(DEVICE, storage) is None
+    monkeypatch.setattr("steepest.backends.triton.launcher._body", lambda x: emit.body(x).replace(right, wrong))
+    assert probe.triton_problem.__wrapped__(DEVICE) is None
+    assert "disagreed" in probe.triton_problem.__wrapped__(DEVICE, storage)
+
+
+def test_a_parameter_is_routed_by_the_trial_of_its_own_format(monkeypatch):
+    monkeypatch.setattr(routing, "_device_problem", lambda _, storage: storage.state and f"of {storage}")
+    params = make_params(dtype=torch.bfloat16)
+    optimizer = steepest.AdamW([{"params": params[:1], "state_dtype": "int8"}, {"params": params[1:]}])
+    with pytest.warns(UserWarning, match="param=torch.bfloat16.*state=torch.int8"):
+        train(optimizer, [0])
+    assert [optimizer._stepper.routes()[param].backend for param in params] == ["torch", "llvm"]
 
 
 def test_the_trial_of_reductions_passes_and_catches_a_wrong_kernel(monkeypatch):

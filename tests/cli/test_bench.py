@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -29,7 +30,7 @@ def test_json_has_every_optimizer_and_the_bytes_that_it_moves(capsys):
     assert (TABLE.keys() & set(dir(torch.optim))) - {"SparseAdam"} < results.keys()
     assert results.pop("Muon")["parameters"] == 12 * 4 * 4
     assert {result["parameters"] for result in results.values()} == {WEIGHTS}
-    passes = {"SGD": 5, "AdamW": 7, "AdamW, clipped": 8, "AdamW, clipped, EMA": 10}
+    passes = {"SGD": 5, "AdamW": 7, "AdamW, clipped": 8, "AdamW, clipped, EMA": 10, "AdamW, bfloat16": 3.5}
     assert {label: results[label]["bytes_moved"] / (4 * WEIGHTS) for label in passes} == passes
     assert all(0 < result["torch_fastest_ms"] <= result["torch_default_ms"] for result in results.values())
 
@@ -41,7 +42,7 @@ def test_the_table_has_a_row_of_figures_for_each_case(capsys):
     assert f"{WEIGHTS} parameters in 16 tensors" in heading
     rows = table.splitlines()[2:]
     assert [row.split("  ")[0] for row in rows] == [case.label for case in CASES]
-    assert all(row.count("x)") == 2 for row in rows)
+    assert all(row.count("x)") == 2 and "%" in row for row in rows)
 
 
 def test_speedups_are_paired_by_round():
@@ -50,6 +51,16 @@ def test_speedups_are_paired_by_round():
     assert (result.speedup_over_default, result.speedup_over_fastest) == (3, 2)
     assert (result.steepest_ms, result.torch_default_ms, result.torch_fastest_ms) == (2000, 12000, 8000)
     assert (result.torch_fastest, result.steepest_gb_per_s, result.copy_gb_per_s) == ("fused", 0.5, 1)
+    assert (result.share_of_copy, result.bitsandbytes_ms) == (0.5, None)
+
+
+@pytest.mark.usefixtures("_tiny_cases")
+def test_bitsandbytes_is_timed_beside_int8_state_and_never_taken_for_torch(capsys, monkeypatch):
+    monkeypatch.setattr(baselines, "bitsandbytes", lambda: SimpleNamespace(AdamW8bit=torch.optim.SGD))
+    assert main(["bench", "--json"]) == 0
+    for result in json.loads(capsys.readouterr().out)["results"]:
+        assert (result["bitsandbytes_ms"] is not None) == ("int8" in result["label"])
+        assert result["torch_fastest"] != "bitsandbytes"
 
 
 def test_the_default_is_fastest_where_no_flag_helps():

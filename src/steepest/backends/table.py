@@ -79,10 +79,19 @@ def address_of(array: np.ndarray) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(array.data)) if array.size else 0
 
 
-def chunked(records: np.ndarray, chunk: int | np.ndarray, size: int = SIZE) -> tuple[np.ndarray, np.ndarray]:
+def chunks_in(sizes: np.ndarray, chunk: int | np.ndarray) -> np.ndarray:
+    """At least one, since an empty tensor has scalars to store."""
+    counts: np.ndarray = np.maximum(sizes + (chunk - 1), chunk) // chunk
+    return counts
+
+
+def chunked(records: np.ndarray, chunk: int | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return numbered(records, chunks_in(records[:, SIZE], chunk))
+
+
+def numbered(records: np.ndarray, chunks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A copy of `records` with each one's first chunk, and for each chunk the int32 index of its record."""
     records = records.copy()
-    chunks = np.maximum(records[:, size] + (chunk - 1), chunk) // chunk  # an empty tensor has scalars to store
     records[:, FIRST_CHUNK] = chunks.cumsum() - chunks
     return records, np.arange(len(records), dtype=np.int32).repeat(chunks)
 

@@ -1,6 +1,8 @@
-"""The work of one of our steps, done with torch alone."""
+"""The work of one of our steps, done without steepest."""
 
 from collections.abc import Callable, Iterable
+from importlib import import_module, util
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -20,8 +22,13 @@ def fast_path(name: str, device: torch.device) -> str:
     return "fused"
 
 
+def bitsandbytes() -> ModuleType | None:
+    """Its optimizers, where it is installed."""
+    return import_module("bitsandbytes.optim") if util.find_spec("bitsandbytes") else None
+
+
 class TorchStep:
-    """torch's class `name`, with clipping before it and averaging after it, each a pass of its own."""
+    """The class `name` of torch or another `library`, with clipping before it and averaging after it, each a pass of its own."""
 
     def __init__(
         self,
@@ -29,10 +36,11 @@ class TorchStep:
         params: Iterable[torch.Tensor],
         max_grad_norm: float | None = None,
         ema_decay: float | None = None,
+        library: ModuleType = torch.optim,
         **options: Any,
     ) -> None:
         self.params, self.max_grad_norm, self.ema_decay = list(params), max_grad_norm, ema_decay
-        self.optimizer = getattr(torch.optim, name)(self.params, **options)
+        self.optimizer = getattr(library, name)(self.params, **options)
         self.average = [] if ema_decay is None else [param.detach().clone() for param in self.params]
 
     def __call__(self) -> None:

@@ -1,4 +1,4 @@
-"""Time each optimizer's step on this machine, against torch's default and torch's fastest."""
+"""Time each optimizer's step on this machine, against torch's default, torch's fastest and a plain copy."""
 
 import functools
 import inspect
@@ -21,6 +21,7 @@ from steepest.optim.optimizer import Optimizer
 from steepest.optim.registry import create
 
 Tensors = list[torch.Tensor]
+_BITSANDBYTES = "bitsandbytes"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Result:
     bytes_moved: int
     steepest_gb_per_s: float
     copy_gb_per_s: float
+    share_of_copy: float
+    bitsandbytes_ms: float | None  # of its AdamW8bit, beside int8 state
 
 
 class _Contender(NamedTuple):
@@ -62,10 +65,11 @@ class _Contender(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1)  # drawing them takes longer than many a step
-def _samples(model: Model, device: torch.device) -> list[Tensors]:
+def _samples(model: Model, dtype: torch.dtype, device: torch.device) -> list[Tensors]:
     """Weights, then gradients that differ in direction and size."""
     torch.manual_seed(0)
-    return [[torch.randn(shape, device=device).mul_(scale) for shape in model.shapes()] for scale in (0.02, 0.1, 1)]
+    shapes = model.shapes()
+    return [[torch.randn(shape, device=device).mul_(scale).to(dtype) for shape in shapes] for scale in (0.02, 0.1, 1)]
 
 
 def _bytes_moved(optimizer: Optimizer, params: Tensors) -> int:
@@ -76,7 +80,7 @@ def _bytes_moved(optimizer: Optimizer, params: Tensors) -> int:
 
 
 def measure(case: Case, device: torch.device) -> Result:
-    weights, *grads = _samples(case.model, device)
+    weights, *grads = _samples(case.model, case.dtype, device)
 
     def fresh() -> Tensors:
         return [torch.nn.Parameter(weight.clone()) for weight in weights]
@@ -88,8 +92,11 @@ def measure(case: Case, device: torch.device) -> Result:
     if "foreach" in inspect.signature(getattr(torch.optim, case.optimizer)).parameters:  # Muon has only one path
         fast = baselines.fast_path(case.optimizer, device)
         paths[fast] = {fast: True}
+    if case.options.get("state_dtype") == "int8" and (library := baselines.bitsandbytes()):
+        paths[_BITSANDBYTES] = {"library": library}
+    options = {key: value for key, value in case.options.items() if key != "state_dtype"}
     for name, flags in paths.items():
-        step = baselines.TorchStep(case.optimizer, fresh(), **case.options, **flags)
+        step = baselines.TorchStep(case.optimizer + "8bit" * (name == _BITSANDBYTES), fresh(), **options, **flags)
         contenders[name] = _Contender(step, step.params, step.optimizer.param_groups)
     for contender in contenders.values():  # the first step makes the state and compiles
         contender.seconds(grads[-1], device)
@@ -107,9 +114,9 @@ def measure(case: Case, device: torch.device) -> Result:
 
 
 def summarise(case: Case, times: Mapping[str, Sequence[float]], moved: int) -> Result:
-    """`times` has the seconds of each round for "steepest", "copy", "default" and torch's other paths."""
+    """`times` has the seconds of each round for "steepest", "copy", "default" and the other paths."""
     seconds = {name: median(rounds) for name, rounds in times.items()}
-    fastest = min((name for name in times if name not in ("steepest", "copy")), key=seconds.__getitem__)
+    fastest = min((name for name in times if name not in ("steepest", "copy", _BITSANDBYTES)), key=seconds.__getitem__)
     return Result(
         label=case.label,
         model=case.model.name,
@@ -124,6 +131,8 @@ def summarise(case: Case, times: Mapping[str, Sequence[float]], moved: int) -> R
         bytes_moved=moved,
         steepest_gb_per_s=moved / seconds["steepest"] / 1e9,
         copy_gb_per_s=moved / seconds["copy"] / 1e9,
+        share_of_copy=median(map(truediv, times["copy"], times["steepest"])),
+        bitsandbytes_ms=1e3 * seconds[_BITSANDBYTES] if _BITSANDBYTES in seconds else None,
     )
 
 
@@ -132,10 +141,10 @@ def _report(results: Sequence[Result], device: torch.device) -> str:
         each.model: f"The {each.model} model: {each.parameters:,} parameters in {each.tensors} tensors"
         for each in results
     }
-    heading = [f"One step in float32 on {devices.describe(device)}, with torch {torch.__version__}", *sizes.values()]
+    heading = [f"One step on {devices.describe(device)}, with torch {torch.__version__}", *sizes.values()]
     rows = [
-        ["", "steepest", "torch's default", "torch's fastest", "", "steepest", "copy"],
-        ["", "ms", "ms (ratio)", "ms (ratio)", "path", "GB/s", "GB/s"],
+        ["", "steepest", "torch's default", "torch's fastest", "", "steepest", "copy", "share", _BITSANDBYTES],
+        ["", "ms", "ms (ratio)", "ms (ratio)", "path", "GB/s", "GB/s", "of copy", "ms"],
     ]
     rows += [
         [
@@ -146,10 +155,15 @@ def _report(results: Sequence[Result], device: torch.device) -> str:
             each.torch_fastest,
             f"{each.steepest_gb_per_s:.1f}",
             f"{each.copy_gb_per_s:.1f}",
+            f"{each.share_of_copy:.0%}",
+            "" if each.bitsandbytes_ms is None else f"{each.bitsandbytes_ms:.3f}",
         ]
         for each in results
     ]
+    if all(each.bitsandbytes_ms is None for each in results):
+        rows = [row[:-1] for row in rows]
     legend = (
+        "Weights are float32 unless a row says otherwise. torch's state has the weights' dtype in every row.\n"
         "ratio: torch's time over steepest's, the median of paired steps.\n"
         "GB/s: the bytes that a step must read and write, over its time; the copy moves as many.\n"
         "A step writes where it has just read, which spares memory traffic, so it can outrun a copy."

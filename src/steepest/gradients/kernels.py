@@ -74,7 +74,7 @@ def run(
         launcher, actions = found
         launcher.follow(inputs)
     else:
-        route = routing.route(operands._replace(state={}), backend)
+        route = routing.route(Operands(operands.name, plain, operands.state[_CODES.name], {}), backend)
         records = {0: Record.of(operands, route, _program(job, plain.dtype))}
         is_torch = route.backend == "torch"
         launcher = TensorLauncher(records, ()) if is_torch else KernelLauncher.of(records, inputs, (0, 4))

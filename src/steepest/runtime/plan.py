@@ -205,8 +205,8 @@ class Plan:
         routing.check_writable(operands)
         program, route = settings.program(operands), routing.DIFFERENTIABLE
         if not self._differentiable:
-            table = settings.table_at(operands.whole_shape())
-            route = routing.route(operands, self._backend, table, program.is_elementwise)
+            pipeline = settings.pipeline.at(operands.whole_shape())
+            route = routing.route(operands, self._backend, pipeline, program.is_elementwise)
         if mode is not None:
             route, program = sparse.served(mode, route, settings, operands)
         record = Record.of(operands, route, program)

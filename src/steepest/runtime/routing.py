@@ -61,9 +61,10 @@ def check_writable(operands: Operands) -> None:
         raise ValueError(f"{operands.name} or its state is an expanded view, whose elements share memory: clone it")
 
 
-def route(operands: Operands, backend: str, table: Table | None = None, is_elementwise: bool = True) -> Route:
-    """The back end for one parameter, taken by itself. `table` describes its state, if it has any."""
+def route(operands: Operands, backend: str, pipeline: Pipeline | None = None, is_elementwise: bool = True) -> Route:
+    """The back end for one parameter, taken by itself. `pipeline` is the one for its shape, if it has state."""
     param, grad, device = operands.param, operands.grad, operands.param.device
+    table, options = (pipeline.table, (pipeline.state_dtype, pipeline.rounding)) if pipeline else (None, ())
     check_backend(backend, device)
     tensors = (param, grad, *operands.state.values())
     plain = list(filter(layout.is_plain, tensors))
@@ -77,7 +78,8 @@ def route(operands: Operands, backend: str, table: Table | None = None, is_eleme
         return Route("torch", "a tensor is not plain memory (a subclass, meta or lazily conjugated)", param.is_meta)
     if not all(map(torch.Tensor.is_contiguous, tensors)) and (problem := _layout_problem(operands, table)):
         return Route("torch", problem, expected=False)
-    if backend != "triton" and (problem := _device_problem(device, (param.dtype, grad.dtype))):
+    storage = probe.Storage(param.dtype.to_real(), grad.dtype.to_real(), *options)
+    if backend != "triton" and (problem := _device_problem(device, storage)):
         return Route("torch", problem, expected=False)
     if backend == "auto" and param.is_cuda and not is_elementwise and (problem := probe.reductions_problem(device)):
         return Route("torch", problem, expected=False)
@@ -101,15 +103,15 @@ def _layout_problem(operands: Operands, table: Table | None) -> str | None:
 
 
 @functools.cache
-def _device_problem(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> str | None:
+def _device_problem(device: torch.device, storage: probe.Storage) -> str | None:
     """Why the device's own kernels cannot serve it, or None if they can."""
     if device.type == "cuda":
-        return probe.triton_problem(device)
+        return probe.triton_problem(device, storage)
     if device.type != "cpu":
         return f"there is no kernel for {device.type}"
     from steepest.backends.llvm.target import host  # LLVM is slow to load
 
-    if torch.float16 in [dtype.to_real() for dtype in dtypes] and not host().converts_float16:
+    if torch.float16 in (storage.param, storage.grad) and not host().converts_float16:
         return "this CPU has no float16 conversions"
     return None
 

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -219,8 +219,14 @@ class Run:
         if not self._given.workspace:
             self.results = {x.name: new[x] for x in new} | {x.name: found[0] for x, found in self._scalars.items()}
             return []
-        targets, sources = piece.way_back(params, values)
+        # A GPU copies a list in one launch only if it has one dtype.
+        copies = [([old[x] for x in alike], [new[x] for x in alike]) for alike in _by_dtype(new)]
+        copies += [piece.way_back(params, alike) for alike in _by_dtype(values)]
         for buffer, scalars in self._scalars.items():
-            targets += [params[param][buffer.name] for param in piece.finished]
-            sources += scalars[piece.finished.start : piece.finished.stop]
-        return [each for each in (([old[buffer] for buffer in new], [*new.values()]), (targets, sources)) if each[0]]
+            targets = [params[param][buffer.name] for param in piece.finished]
+            copies.append((targets, [*scalars[piece.finished.start : piece.finished.stop]]))
+        return [each for each in copies if each[0]]
+
+
+def _by_dtype(buffers: Collection[Buffer]) -> list[list[Buffer]]:
+    return [[x for x in buffers if x.dtype == dtype] for dtype in dict.fromkeys([x.dtype for x in buffers])]

@@ -1,18 +1,21 @@
 """The Triton source of a pass's prologue and body."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from steepest.backends import table
-from steepest.backends.triton import source, sums
+from steepest.backends.triton import offsets, source, sums
 from steepest.backends.triton.source import FORMS, STORAGE, field, indented, kernel, loaded, pointers, stored
 from steepest.trace.graph import BLOCK, NIBBLES, Buffer, Kind, Level, Node
-from steepest.trace.passes import Pass, up_to_coefficients
+from steepest.trace.passes import Pass, Reduction, up_to_coefficients
 
 CHUNK = 2048
 PROLOGUE_RECORDS = 128
 MARK = ("if chunk == 0:", "    tl.store(coefficients_ - 1, serial.to(tl.float64))")
 """Tells the host, should it ask after an interrupt, that this body has run."""
-_MASKED_COMPACT = 512  # elements at a time: each has an address of its own there, and the registers are few
+_BARRIER = "tl.debug_barrier()"  # a block's threads all read its old value before one replaces it
+_MASKED_PART = 512  # elements at a time, where registers are short: each has an address of its own there
+_MOST_STREAMS = 6  # of which a thread can hold 8 elements each in 64 registers, beside what codes need
 
 
 class Tile(NamedTuple):
@@ -71,7 +74,7 @@ def prologue(pass_: Pass, sampled: int = 0) -> str:
         if node.op == "sample":
             buffer, size = pass_.buffers[sampled], field(table.SIZE)
             index = "{} * {} // {}".format(size, *node.detail)
-            offset = source.strided_offset(pass_, index) if pass_.is_strided(buffer) else index
+            offset = mapping.of(index) if (mapping := offsets.mapping(pass_, buffer)) else index
             return number(buffer, offset, f"active & ({size} > 0)")
         return None
 
@@ -99,8 +102,8 @@ def body(pass_: Pass) -> str:
 
     def first_address(buffer: Buffer) -> str:
         element = "start // 2" if buffer.dtype == NIBBLES else "start"
-        offsets = {Level.ELEMENT: element, Level.BLOCK: f"start // {BLOCK}"}
-        offset = 0 if buffer in (*pass_.strided, *pass_.sampled) else offsets.get(buffer.level, 0)
+        by_level = {Level.ELEMENT: element, Level.BLOCK: f"start // {BLOCK}"}
+        offset = 0 if buffer in (*pass_.strided, *pass_.sampled) else by_level.get(buffer.level, 0)
         return f"{streams[buffer]} = {source.address(pass_, buffer)} + {offset} * {buffer.dtype.itemsize}"
 
     def through(prefix: str, size: int, first: str, is_masked: bool) -> list[str]:
@@ -108,18 +111,20 @@ def body(pass_: Pass) -> str:
         return [*lines, *path(pass_, streams, tile)]
 
     addresses = " | ".join(name for buffer, name in streams.items() if buffer.level is Level.ELEMENT) or "start"
-    gauges = [f"gauge{index}" for index in range(len(pass_.gauges))]
-    work = scalar_stores(pass_, "start == 0") + [f"{name} = tl.full((), 0, tl.float64)" for name in gauges]
+    kinds = [each.kind for each in _folded(pass_)]
+    work = scalar_stores(pass_, "start == 0") + [f"sum{i} = {sums.identity(kind)}" for i, kind in enumerate(kinds)]
     for index, copy in enumerate(pass_.copies.items()):
         work += _copy(pass_, f"copy{index}", *copy)
+    for mapping, name in _mappings(pass_).items():
+        work += mapping.of_start(name, CHUNK)
     masked = through("m", CHUNK, "0", is_masked=True)
-    if pass_.is_compact:
-        loop = [*through("m", _MASKED_COMPACT, "part", is_masked=True), f"part += {_MASKED_COMPACT}"]
+    if pass_.is_compact or _mappings(pass_):
+        loop = [*through("m", _MASKED_PART, "part", is_masked=True), f"part += {_MASKED_PART}"]
         masked = ["part = 0", "while part < count:", indented(loop)]
     if pass_.streams or pass_.reductions:
         work += [f"if (count == {CHUNK}) & ((({addresses}) & 15) == 0):", indented(through("f", CHUNK, "0", False))]
         work += ["else:", indented(masked)]
-    work += [f"tl.store(partials_ + chunk * {len(gauges)} + {index}, {name})" for index, name in enumerate(gauges)]
+    work += [f"tl.store(partials_ + chunk * {len(kinds)} + {index}, sum{index})" for index in range(len(kinds))]
     lines = [
         *source.find_chunk(table.fields_of(pass_).count, CHUNK),
         *pointers(coefficients="float64", partials="float64"),
@@ -128,10 +133,25 @@ def body(pass_: Pass) -> str:
         indented(work),
         *MARK,
     ]
-    name = "steepest_step"
-    if pass_.is_compact:
-        name = source.FOUR_BITS if any(buffer.dtype == NIBBLES for buffer in streams) else source.COMPACT
-    return kernel(name, "records, chunk_records, grads, coefficients, partials, serial", lines)
+    return kernel(_name(pass_), "records, chunk_records, grads, coefficients, partials, serial", lines)
+
+
+def _name(pass_: Pass) -> str:
+    if not pass_.is_compact:
+        return "steepest_step"
+    has_much = len(pass_.streams) > _MOST_STREAMS or any(buffer.dtype == NIBBLES for buffer in pass_.streams)
+    return source.CROWDED if _mappings(pass_) or (pass_.has_blocks and has_much) else source.COMPACT
+
+
+def _folded(pass_: Pass) -> list[Reduction]:
+    """Those to one number, of which each chunk has a share. A last pass has gauges in place of the others."""
+    return [*pass_.reductions_to(Level.TENSOR), *pass_.gauges]
+
+
+def _mappings(pass_: Pass) -> dict[offsets.Mapping, str]:
+    """With the prefix of each one's names."""
+    found = dict.fromkeys(filter(None, [offsets.mapping(pass_, buffer) for buffer in pass_.streams]))
+    return {mapping: f"map{index}_" for index, mapping in enumerate(found)}
 
 
 def is_taken(pass_: Pass) -> str:
@@ -147,18 +167,16 @@ def scalar_stores(pass_: Pass, is_first: str) -> list[str]:
 
 
 def path(pass_: Pass, streams: dict[Buffer, str], tile: Tile) -> list[str]:
-    """The stores, and the chunk's share of each reduction to one number. A last pass has gauges in place of those."""
-    floats, prefix, reductions = STORAGE[pass_.dtype], tile.prefix, pass_.reductions_to(Level.TENSOR)
+    """The stores, and the tile's share of each reduction to one number."""
+    floats, prefix, reductions = STORAGE[pass_.dtype], tile.prefix, _folded(pass_)
     stores = {buffer: pass_.stores[buffer] for buffer in streams if buffer in pass_.stores}
-    nodes = up_to_coefficients([*stores.values(), *(each.operand for each in (*reductions, *pass_.gauges))])
+    nodes = up_to_coefficients([*stores.values(), *(each.operand for each in reductions)])
     names = {node: f"{prefix}{index}" for index, node in enumerate(nodes)}
 
     def access(buffer: Buffer, *value: str) -> str:
         offset, mask = (tile.blocks, tile.block_mask) if buffer.level is Level.BLOCK else (tile.elements, tile.mask)
-        if buffer in pass_.spread:
-            offset = f"({source.reduced_offset(pass_, buffer.level, f'start + {tile.elements}')})"
-        elif buffer in pass_.strided:
-            offset = source.strided_offset(pass_, f"start + {tile.elements}")
+        if mapping := offsets.mapping(pass_, buffer):
+            offset = mapping.of_lanes(_mappings(pass_)[mapping], tile.elements)
         elif buffer in pass_.sampled:
             offset, mask = source.sampled_access(pass_, buffer, f"start + {tile.elements}", mask)
         elif buffer.dtype == NIBBLES:
@@ -184,16 +202,24 @@ def path(pass_: Pass, streams: dict[Buffer, str], tile: Tile) -> list[str]:
             return FORMS["from_bits"].format(f"tl.max({words}, axis=1, keep_dims=True)", floats=floats)
         return None
 
-    lines = []
+    lines, computed = list[str](), set[Node]()
+
+    def compute(wanted: Sequence[Node]) -> None:
+        lines.extend(source.operations([x for x in wanted if x not in computed], names, floats, given, pass_.rough))
+        computed.update(wanted)
+
     for buffer, name in streams.items() if nodes else ():
         pointer = source.pointer(name, STORAGE[buffer.dtype])
         aligned = not tile.mask and buffer.level is Level.ELEMENT
         lines.append(f"{prefix}{name} = " + (f"tl.multiple_of({pointer}, 16)" if aligned else pointer))
-    nodes.sort(key=lambda node: node.op != "load")  # so that none waits behind a barrier for an earlier one's result
-    lines += source.operations(nodes, names, floats, given, pass_.rough)
-    if any(buffer.level is Level.BLOCK for buffer in stores):
-        lines.append("tl.debug_barrier()")  # a block's threads all read its old value before one replaces it
-    for buffer, node in stores.items():
+    compute([node for node in nodes if node.op == "load"])  # so that none waits behind a barrier
+    # Each store comes as early as it can, which frees its registers.
+    needs = {buffer: up_to_coefficients([node]) for buffer, node in stores.items()}
+    for buffer in sorted(stores, key=lambda buffer: (buffer.level is Level.BLOCK, len(needs[buffer]))):
+        compute(needs[buffer])
+        if buffer.level is Level.BLOCK and _BARRIER not in lines:
+            lines.append(_BARRIER)
+        node = stores[buffer]
         value, unless = names[node], pass_.unless.get(buffer)
         if buffer.dtype == NIBBLES:
             codes = f"tl.where({tile.mask}, {value} & 15, 0)" if tile.mask else f"{value} & 15"
@@ -203,13 +229,11 @@ def path(pass_: Pass, streams: dict[Buffer, str], tile: Tile) -> list[str]:
             value = f"({value}_low | {value}_high << 4)"
         store = f"tl.store({access(buffer, stored(buffer.dtype, value, node.kind))})"
         lines += [store] if unless is None else [f"if {source.coefficient(pass_, unless)} == 0:", indented([store])]
+    compute(nodes)
     for index, (_, kind, operand) in enumerate(reductions):
         lines.append(f"{prefix}term{index} = {sums.term(kind, names[operand], f'{tile.elements} < count')}")
-        lines.append(
-            f"tl.store(partials_ + chunk * {len(reductions)} + {index}, {sums.of_tile(kind, f'{prefix}term{index}')})"
-        )
-    for index, (_, kind, operand) in enumerate(pass_.gauges):
-        lines.append(f"gauge{index} += tl.sum({sums.term(kind, names[operand], f'{tile.elements} < count')})")
+        lines.append(f"{prefix}share{index} = {sums.of_tile(kind, f'{prefix}term{index}')}")
+        lines.append(sums.combine(kind, f"sum{index}", f"{prefix}share{index}"))
     return lines
 
 

@@ -13,13 +13,14 @@ import torch
 from steepest import internals
 from steepest.backends import table
 from steepest.backends.triton import emit, fill, norm, runtime, sums
-from steepest.tensors.devices import is_capturing
+from steepest.tensors.devices import is_capturing, refuse_capture
 from steepest.trace.graph import Buffer, Level
 from steepest.trace.passes import Pass, kept_with_pass
 
 _captured: list[object] = []  # a CUDA graph holds only addresses, and there is no telling when it is last replayed
 _prologue, _body, _squares = kept_with_pass(emit.prologue), kept_with_pass(emit.body), functools.cache(norm.squares)
 _fold, _along_axis = kept_with_pass(sums.fold), kept_with_pass(sums.along_axis)
+_fold_axis = kept_with_pass(sums.fold_axis)
 _serials = itertools.count(1)
 
 
@@ -136,7 +137,7 @@ class Launcher(table.Launcher):
         return 0 if self.shared.is_cpu else internals.cuda_stream(self._device)
 
     def _send(self, array: np.ndarray, target: torch.Tensor | None = None) -> torch.Tensor:
-        """Copy it to the device without waiting: to `target`, or to new memory."""
+        """Copy it to the device without waiting: to `target`, or to new memory. A capture takes int64 alone."""
         source = torch.from_numpy(array)
         target = torch.empty_like(source, device=self._device) if target is None else target
         if not is_capturing(self._device):
@@ -151,6 +152,7 @@ class Launcher(table.Launcher):
 
     def _kept(self, content: np.ndarray | int) -> int:
         """The address on the device of a copy of `content`, or of room for so many float64 values."""
+        refuse_capture(self._device)  # only a replay would fill it, and ordinary steps read it too
         if isinstance(content, int):
             self._memory.append(self.shared.new_empty(content))
         else:
@@ -194,11 +196,11 @@ class Launcher(table.Launcher):
         return [KernelCall(launch, (words, records), (0, 8 * self.starts[batch]), after)]
 
     def _calls(self, batch: int, index: int) -> list[KernelCall]:
-        """For any number of tensors: a prologue, the body, its fold, and a kernel for each axis, as far as needed."""
+        """For any number of tensors: a prologue, the body, its fold, and the kernels of each axis, as far as needed."""
         (pass_, records), grads, calls = self._batches[batch].launches[index], 8 * self.starts[batch], []
 
-        def chunks(chunk: int, size: int) -> tuple[int, int, int]:
-            words, chunk_records = table.chunked(records, chunk, size)
+        def chunks(counts: np.ndarray) -> tuple[int, int, int]:
+            words, chunk_records = table.numbered(records, counts)
             address = self._kept(words)
             self._tables[batch, index].append((words, self._memory[-1]))
             return len(chunk_records), address, self._kept(chunk_records)
@@ -206,20 +208,22 @@ class Launcher(table.Launcher):
         def add(source: str, blocks: int, *arguments: Any) -> None:
             calls.append(KernelCall(runtime.launch_of(source, blocks, self._device), *arguments))
 
-        blocks, words, chunk_records = chunks(emit.CHUNK, table.SIZE)
+        blocks, words, chunk_records = chunks(lengths := table.chunks_in(records[:, table.SIZE], emit.CHUNK))
         coefficients = self._coefficients(batch, index)
         calls += self._prologue(batch, pass_, words, len(records), coefficients)
         folded = len(pass_.reductions_to(Level.TENSOR))
         partials = self._kept(blocks * (folded + len(pass_.gauges))) if folded or pass_.gauges else 0
         if pass_.gauges:
-            lengths = np.bincount(table.chunked(records, emit.CHUNK)[1])
             self._gauges[batch] = self._memory[-1].view(blocks, -1), self._send(lengths)
         if pass_.stores or folded:
             add(_body(pass_), blocks, (words, chunk_records), (grads,), (coefficients, partials), True)
         if folded:
             add(_fold(pass_, emit.CHUNK), len(records), (words,), (grads,), (partials,))
         for level, axis in table.fields_of(pass_).axes.items():
-            if pass_.reductions_to(level):
-                blocks, words, chunk_records = chunks(sums.VALUES, axis.values)
-                add(_along_axis(pass_, level), blocks, (words, chunk_records), (grads,), (coefficients,))
+            if reductions := pass_.reductions_to(level):
+                groups, segments = sums.blocks_along(records, axis)
+                blocks, words, chunk_records = chunks(groups * segments)
+                partials = self._kept(blocks * len(reductions) * sums.VALUES) if segments.max() > 1 else 0
+                for source in [_along_axis(pass_, level), *([_fold_axis(pass_, level)] if partials else [])]:
+                    add(source, blocks, (words, chunk_records), (grads,), (coefficients, partials))
         return calls

@@ -13,11 +13,11 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from steepest.backends.triton.source import COMPACT, FOUR_BITS, kernel
+from steepest.backends.triton.source import COMPACT, CROWDED, kernel
 
 WARPS = 8
-_CAPPED = {COMPACT: {"maxnreg": 64}, FOUR_BITS: {"maxnreg": 64, "num_warps": 16}}
-"""With more registers, too few threads have loads in flight. For 4-bit codes each must take half as many elements."""
+_CAPPED = {COMPACT: {"maxnreg": 64}, CROWDED: {"maxnreg": 64, "num_warps": 16}}
+"""With more registers, too few threads have loads in flight. In a crowded step each takes half as many elements."""
 
 Launch = Callable[..., None]
 

@@ -10,10 +10,10 @@ import torch
 
 from steepest.backends import table
 from steepest.backends.quantized_grads import SCALES
-from steepest.trace.graph import BLOCK, NIBBLES, Buffer, Kind, Level, Node
+from steepest.trace.graph import BLOCK, NIBBLES, Buffer, Kind, Node
 from steepest.trace.passes import Pass
 
-COMPACT, FOUR_BITS = "steepest_compact_step", "steepest_4_bit_step"
+COMPACT, CROWDED = "steepest_compact_step", "steepest_crowded_step"
 """The names of the kernels that are compiled with options of their own."""
 STORAGE = {
     torch.float64: "tl.float64",
@@ -143,34 +143,25 @@ def in_body(pass_: Pass, node: Node) -> str:
     return coefficient(pass_, node) + as_kind[node.kind]
 
 
-def reduced_offset(pass_: Pass, level: Level, element: str) -> str:
-    """Of the row's or column's value that belongs to the element at that offset."""
-    length, stride, _ = (f"tl.maximum({field(index)}, 1)" for index in table.fields_of(pass_).axes[level])
-    return f"({element}) // ({length} * {stride}) * {stride} + ({element}) % {stride}"
-
-
 def sampled_access(pass_: Pass, buffer: Buffer, element: str, mask: str | None) -> tuple[str, str]:
     """The offset in a sampled buffer of the element at that place in row-major order, and whether it has a value."""
     is_sampled = f"(({element} + {field(table.fields_of(pass_).places[0])}) % {buffer.every} == 0)"
     return f"({element}) // {buffer.every}", f"{is_sampled} & ({mask})" if mask else is_sampled
 
 
-def strided_offset(pass_: Pass, element: str) -> str:
-    """In a strided buffer, of the element at that place in row-major order."""
-    terms, (*inner, (_, last)) = [], table.fields_of(pass_).dims
-    for length, stride in inner:
-        terms.append(f"({element}) % {field(length)} * {field(stride)}")
-        element = f"({element}) // {field(length)}"
-    return f"({' + '.join(terms)} + ({element}) * {field(last)})"
-
-
-def find_chunk(record_length: int, chunk: int, size: int = table.SIZE) -> list[str]:
+def find_record(record_length: int) -> list[str]:
     return [
         *pointers(records="int64", chunk_records="int32", grads="int64"),
         "chunk = tl.program_id(0).to(tl.int64)",
         "record = tl.load(chunk_records_ + chunk).to(tl.int64)",
         f"fields = records_ + record * {record_length}",
-        f"start = (chunk - {field(table.FIRST_CHUNK)}) * {chunk}",
         "active = tl.load(grads_ + record) != 0",
-        f"count = tl.where(active, tl.minimum({field(size)} - start, {chunk}), 0).to(tl.int32)",
+    ]
+
+
+def find_chunk(record_length: int, chunk: int) -> list[str]:
+    return [
+        *find_record(record_length),
+        f"start = (chunk - {field(table.FIRST_CHUNK)}) * {chunk}",
+        f"count = tl.where(active, tl.minimum({field(table.SIZE)} - start, {chunk}), 0).to(tl.int32)",
     ]
