@@ -51,6 +51,7 @@ __all__ = [
 
 _Dim = Literal[-1, -2] | None
 _Function = Callable[..., Any]
+_Like = Callable[..., Any] | None
 
 
 def _traced(*values: Value) -> bool:
@@ -250,14 +251,20 @@ def size(x: Value, dim: _Dim = None) -> Value:
 
 
 @overload
-def whole(function: _Function, /, *, batched: bool = False, matrixwise: bool = False) -> _Function: ...
+def whole(
+    function: _Function, /, *, batched: bool = False, matrixwise: bool = False, like: _Like = None
+) -> _Function: ...
 
 
 @overload
-def whole(*, batched: bool = False, matrixwise: bool = False) -> Callable[[_Function], _Function]: ...
+def whole(
+    *, batched: bool = False, matrixwise: bool = False, like: _Like = None
+) -> Callable[[_Function], _Function]: ...
 
 
-def whole(function: _Function | None = None, /, *, batched: bool = False, matrixwise: bool = False) -> _Function:
+def whole(
+    function: _Function | None = None, /, *, batched: bool = False, matrixwise: bool = False, like: _Like = None
+) -> _Function:
     """Mark a pure function in torch operations, so that a rule can call it. It gets whole tensors, never shards.
 
     Its arguments and results may be nested in tuples, lists and dicts. To learn the shapes of its results, the
@@ -268,10 +275,11 @@ def whole(function: _Function | None = None, /, *, batched: bool = False, matrix
             parameters of one shape.
         matrixwise: It treats each matrix of the last two dimensions by itself. So it may be given only some of
             them, and shards that hold whole matrices stay where they are.
+        like: From its arguments to those whose shapes its results have. That spares the call for each further shape.
     """
     if function is None:
-        return functools.partial(whole, batched=batched, matrixwise=matrixwise)
-    marked = _Whole(function, batched, matrixwise)
+        return functools.partial(whole, batched=batched, matrixwise=matrixwise, like=like)
+    marked = _Whole(function, batched, matrixwise, like)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -42,7 +42,7 @@ def test_muon_is_within_three_percent_of_torchs(case, steps):
 @pytest.mark.parametrize(("native", "least", "most"), [(False, 0, 1e-4), (True, 1e-3, 0.03)])
 def test_muon_iterates_in_bfloat16_only_where_the_cpu_has_it(native, least, most, monkeypatch):
     monkeypatch.setattr("steepest.rules.newton_schulz._cpu_multiplies_bfloat16", lambda: native)
-    (param,), (start,) = make_params(shapes=[(24, 64)]), doubles([(24, 64)])
+    (param,), (start,) = make_params(shapes=[(40, 64)]), doubles([(40, 64)])
     train(steepest.Muon([param], lr=0.1, weight_decay=0), [0])
     (expected,) = papers.muon(start, [param.grad.double()], lr=0.1, weight_decay=0)
     assert least <= (param - expected).norm() / (expected - start).norm() < most

@@ -5,7 +5,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from importlib import import_module
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -40,6 +40,7 @@ class KernelLauncher(Launcher):
     """
 
     reads_own_norm = True
+    _followed: object = None
 
     def __init__(
         self,
@@ -83,11 +84,20 @@ class KernelLauncher(Launcher):
 
     def follow(self, inputs: Inputs) -> None:
         """For such a launcher of one parameter, whose tensors are now others of the same shapes."""
-        (index,), (own,) = self._indices, self._tables
+        (index,) = self._indices
         found = {name: [tensor.data_ptr() or table.EMPTY] for name, tensor in inputs.tensors(index).items()}
         (self._grads[index],) = found.pop(GRAD)
-        for number, pass_ in enumerate(own.program.passes):
-            self._native.readdress(0, number, {x: found[x.name] for x in pass_.buffers if x.name in found})
+        if found != self._followed:
+            self._readdress(0, found)
+            self._followed = found
+
+    def move(self, addresses: np.ndarray) -> None:
+        for number, own in enumerate(self._tables):
+            self._readdress(number, own.addresses_by_name(addresses))
+
+    def _readdress(self, batch: int, found: Mapping[str, Any]) -> None:
+        for number, pass_ in enumerate(self._tables[batch].program.passes):
+            self._native.readdress(batch, number, {x: found[x.name] for x in pass_.buffers if x.name in found})
 
     def batches(self, inputs: Inputs) -> list[Batch]:
         batches = [_KernelBatch(self._native, number, each, inputs) for number, each in enumerate(self._tables)]

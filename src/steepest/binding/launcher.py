@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 
 from steepest.binding.geometry import Geometry
@@ -141,6 +142,9 @@ class Launcher(abc.ABC):
     @abc.abstractmethod
     def set_norms(self, norms: Mapping[int, torch.Tensor]) -> None:
         """In place of those that it has measured."""
+
+    def move(self, addresses: np.ndarray) -> None:  # noqa: B027
+        """The parameters and their state are now there, and otherwise as they were."""
 
     def share(self, positions: Sequence[int], inputs: Inputs) -> None:  # noqa: B027
         """Take notice of these of `inputs.shared`."""

@@ -33,10 +33,10 @@ class BatchTable:
         self._geometries = [record.geometry for record in records.values() if record.geometry]
         self.must_wait = program.must_wait(any(geometry.is_sharded for geometry in self._geometries))
         heads = [(record.size, 0, starts[record.group], record.seed) for record in records.values()]
-        own = addresses.take(list(records), 0)[:, : len(addressed := table.addressed(program.buffers))]
+        self._indices, self._names = np.array([*records]), [x.name for x in table.addressed(program.buffers)]
         if program.is_elementwise:
             dims = [[np.ravel(geometry.dims) for geometry in self._geometries]] if self._geometries else []
-            fields = np.concatenate((heads, own, *dims), 1, dtype=np.int64)
+            fields = np.concatenate((heads, addresses[self._indices, : len(self._names)], *dims), 1, dtype=np.int64)
             self.batch = table.Batch([table.Launch(program.passes[0], fields)])
             return
         distinct = {geometry: index for index, geometry in enumerate(dict.fromkeys(self._geometries))}
@@ -50,7 +50,7 @@ class BatchTable:
         self._offsets = dict(zip([x.name for x in buffers], offsets + (sizes.cumsum(1) - sizes).T, strict=True))
 
         found = {name: self.memory.data_ptr() + 8 * offsets for name, offsets in self._offsets.items()}
-        found |= dict(zip([buffer.name for buffer in addressed], own.T, strict=True))
+        found |= self.addresses_by_name(addresses)
         launches, firsts = [], np.array(heads, np.int64)[:, table.HYPERPARAMETERS :]
         for pass_ in program.passes:
             fields = np.array([geometry.record(pass_) for geometry in distinct], np.int64)[kinds]
@@ -59,6 +59,9 @@ class BatchTable:
                 fields[:, field] = found.get(buffer.name, 0)  # a whole function's are given on each step
             launches.append(table.Launch(pass_, fields))
         self.batch = table.Batch(launches, runs)
+
+    def addresses_by_name(self, addresses: np.ndarray) -> dict[str, np.ndarray]:
+        return dict(zip(self._names, addresses.take(self._indices, 0).T, strict=False))
 
     def positions(self, place: int, buffer: Buffer) -> np.ndarray:
         """In `memory`, of a float64 buffer's values for the parameter at that place, in row-major order."""

@@ -28,7 +28,7 @@ def bitsandbytes() -> ModuleType | None:
 
 
 class TorchStep:
-    """The class `name` of torch or another `library`, with clipping before it and averaging after it, each a pass of its own."""
+    """The class `name` of torch or another `library`, with separate passes to clip and to average."""
 
     def __init__(
         self,

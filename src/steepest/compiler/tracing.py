@@ -65,7 +65,7 @@ class Settings:
             self._pipeline = fields.join(self.kernel_key, iter(self.hyperparameters).__next__)
         return self._pipeline
 
-    def set_hyperparameters(self, start: int, hyperparameters: list[Value]) -> None:
+    def set_hyperparameters(self, start: int, hyperparameters: Sequence[Value]) -> None:
         self.hyperparameters[start : start + len(hyperparameters)] = hyperparameters
         self._pipeline = self._zeros = None
 

@@ -41,8 +41,8 @@ def step(pipeline: Pipeline, active: Mapping[int, Operands], shared: Shared) -> 
     settings, dense, rows = Settings(pipeline), dict(active), {}
     for index, (name, _, grad, *_) in active.items():
         if grad.is_sparse and sparse_rows.has_rows(grad):
-            grad = sparse_rows.summed(name, grad, sparse_rows.of(name, grad))
-            rows[index] = tuple(grad.indices())
+            summed = sparse_rows.summed(name, grad, sparse_rows.of(name, grad))
+            grad, rows[index] = summed.to_dense(), summed.indices
         dense[index] = active[index]._replace(grad=grad.to_dense() if grad.is_sparse else grad)
     records = {i: Record.of(each, routing.DIFFERENTIABLE, settings.program(each)) for i, each in dense.items()}
     inputs = _Inputs(dense, shared, settings)

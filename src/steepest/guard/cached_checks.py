@@ -29,17 +29,17 @@ def confirmed(
     caches: Mapping[int, Checks], inputs: Inputs, guard: Guard, check: Callable[[Operands], Record]
 ) -> dict[int, tuple[Record, np.ndarray]]:
     """For those of these indices that are like another: the other's record, and its description for the guard."""
-    likely = {}
+    likely, with_calls = {}, set[int]()
     for index, known in caches.items():
+        if with_calls and id(known) in with_calls:
+            continue
         param, grad = inputs.params[index], inputs.grads[index]
         if (key := (param.shape, param.dtype, grad.dtype, param.is_contiguous(), param.is_cpu)) not in known:
             record = check(operands := inputs.checked(index))
-            # What a whole function returns may depend on the hyperparameters, which the key does not have.
-            if (
-                record.route.backend == "torch"
-                or record.program.calls
-                or (found := guard.description(operands)) is None
-            ):
+            if record.program.calls:  # what those return may depend on the hyperparameters, which the key lacks
+                with_calls.add(id(known))
+                continue
+            if record.route.backend == "torch" or (found := guard.description(operands)) is None:
                 continue
             if len(known) >= _MOST:
                 known.clear()

@@ -6,6 +6,7 @@ tensor of the same type, dtype, device, shape and strides only changes an addres
 
 import array
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -171,8 +172,13 @@ class Guard:
         stateless = Inputs(inputs.params, [None] * len(inputs.grads), inputs.params, [{}] * len(inputs.grads))
         stateless.only, indices = inputs.only, np.fromiter(descriptions, np.intp, len(descriptions))
         self._tensors[indices] = 0  # an earlier parameter may have had more tensors there
+        alike = defaultdict(list)
         for index, each in descriptions.items():
-            self._tensors[index, : len(each), : each.shape[1]], stateless.grads[index] = each, inputs.grads[index]
+            alike[id(each)].append(index)
+            stateless.grads[index] = inputs.grads[index]
+        for own in alike.values():
+            each = descriptions[own[0]]
+            self._tensors[own, : len(each), : each.shape[1]] = each
         self._records[indices] = _KNOWN, 0, 0, 2
         self._records[indices, _STATE_INDEX] = indices
         accepted = self.grad_addresses.copy()  # this scan sees no gradient at the other indices

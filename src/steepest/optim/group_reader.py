@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from itertools import compress, count, product
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import accumulate, compress, count, product
 from operator import is_not, itemgetter
 from typing import Any, NamedTuple
 
@@ -13,13 +15,16 @@ import torch
 
 from steepest.compiler.clipping import Clipping
 from steepest.compiler.tracing import Settings
-from steepest.rules import Rule, Slot, Wrapper, fields, wrapped
+from steepest.rules import Rule, Slot, Wrapper, checks, fields, wrapped
 from steepest.runtime.plan import Plan
 from steepest.settings import options, parsing
 from steepest.settings.algorithm import Algorithm
-from steepest.settings.groups import check_groups, checked_rule, pipeline_of
+from steepest.settings.groups import check_ema_decay, check_groups, clipping_of, pipeline_of
 from steepest.settings.options import Group
 from steepest.trace.graph import Value
+
+_PAIR = fields.split((0.0, 0.0), [])
+_LIMITS = ("max_grad_norm", "skip_above")
 
 
 class MissingSetting(KeyError):
@@ -27,7 +32,7 @@ class MissingSetting(KeyError):
 
 
 class _Span(NamedTuple):
-    """Where a field's numbers lie among those of its group, and how they are nested."""
+    """Where a setting's numbers lie among those of its group, and how they are nested."""
 
     start: int
     kernel_key: Hashable
@@ -38,8 +43,7 @@ class _Known:
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self._rule = settings, settings.pipeline.rule
-        self.rule_class = type(self._rule)
-        self.checked_rate = 0.0  # learning rates up to this need no check, for which a small step has no time
+        self.checked_rate = -1.0  # learning rates up to this need no check, for which a small step has no time
         self._shape_fields: tuple[tuple[str, Any], ...] = ()
         functions = _shape_functions(self._rule) if settings.table.by_shape else ()
         if functions and functions != _shape_functions(copy.copy(self._rule)):  # then they may hold fields
@@ -58,16 +62,30 @@ class _Known:
 
     @functools.cached_property
     def spans(self) -> dict[str, _Span]:
-        """By the name of each field that is an input of the kernel, and decides no shape."""
-        return _spans(fields.keys_of_fields(self.settings.kernel_key)[0], frozenset(dict(self._shape_fields)))
+        """By the name of each setting that is an input of the kernel, and decides no shape. Equal rules share it."""
+        return _spans(self.settings.kernel_key, frozenset(dict(self._shape_fields)))
 
     @functools.cached_property
     def read_by_slots(self) -> set[str]:
         return self._reads(lambda rule: rule.slots())
 
-    def has_slots_of(self, rule: Rule) -> bool:
-        old, new = self._rule.slots(), rule.slots()
-        return [*old] == [*new] and all(map(_is_same_slot, old.values(), new.values()))
+    @functools.cached_property
+    def slots(self) -> Mapping[str, Slot]:
+        return self._rule.slots()
+
+    @functools.cached_property
+    def rate_at(self) -> int | None:
+        """Where the learning rate is among the numbers, if only the kernel reads it."""
+        span = self.spans.get("lr")
+        is_plain = span and not isinstance(span.kernel_key, tuple) and "lr" not in self.read_by_slots
+        return span.start if span and is_plain else None
+
+    def checked_rule(self) -> Rule:
+        """Raises unless its numbers are in range."""
+        numbers, rule_key = self.settings.hyperparameters, fields.keys_of_fields(self.settings.kernel_key)[0]
+        if "ema_decay" in self.spans and not hasattr(self._rule, "ema_decay"):
+            check_ema_decay(numbers[self.spans["ema_decay"].start])
+        return type(self._rule)(**fields.of(fields.join(rule_key, iter(numbers).__next__)))
 
 
 class GroupReader:
@@ -77,7 +95,7 @@ class GroupReader:
     """
 
     def __init__(self, algorithm: Algorithm, plan: Plan) -> None:
-        self._algorithm, self._plan = algorithm, plan
+        self.algorithm, self._plan = algorithm, plan
         self._optional = frozenset((*fields.optional(algorithm.rule), *options.OPTIONAL))
         self._getters: list[tuple[Callable[[Group], Any], tuple[str, ...]]] = []  # and the optional keys that it lacks
         self._places: list[tuple[int, str]] = []  # the group and key of each value
@@ -101,38 +119,66 @@ class GroupReader:
 
     def _follow(self, changed: Sequence[int], values: list[Any], old: list[Any], groups: Sequence[Group]) -> bool:
         """Whether it could, without rebuilding all."""
-        outdated = set()
+        outdated, has_new_limits = set(), False
         unchecked: dict[int, bool] = {}  # by group, whether slots() reads a new number
         for position in changed:
             group, field = self._places[position]
-            known = self._known[group]
-            found: list[Value] = []
-            if (span := known.spans.get(field)) and fields.split(values[position], found) == span.kernel_key:
-                is_read = field in known.read_by_slots
-                if is_read or not (field == "lr" and type(lr := found[0]) is float and 0 <= lr <= known.checked_rate):
-                    unchecked[group] = is_read or unchecked.get(group, False)
+            known, value = self._known[group], values[position]
+            if (span := known.spans.get(field)) and (found := _numbers_in(value, span.kernel_key)):
                 known.settings.set_hyperparameters(span.start, found)
-            elif _as_of_now(values[position]) == old[position]:
+                if field == "lr" and type(value) is float and 0 <= value <= known.checked_rate:
+                    continue
+                if type(value) in (tuple, list) and tuple(value) == old[position]:
+                    continue
+                has_new_limits |= field in _LIMITS
+                unchecked[group] = unchecked.get(group) or field in known.read_by_slots
+            elif _as_of_now(value) == old[position]:
                 continue  # an equal copy, as a load makes
             elif field in options.OF_ALL_GROUPS or field == "wrappers":
                 return False
             else:
                 outdated.add(group)
-        for group in unchecked.keys() - outdated if unchecked else ():
-            cls = self._known[group].rule_class
-            rule = checked_rule(cls, groups[group] | parsing.texts_in(groups[group], cls, {}))
-            if unchecked[group] and not self._known[group].has_slots_of(rule):
-                outdated.add(group)
-            elif type(lr := groups[group].get("lr")) is float:
-                self._known[group].checked_rate = max(lr, self._known[group].checked_rate)
+        if has_new_limits and not self._follow_limits(groups):
+            return False
+        if unchecked:
+            outdated |= self._check_numbers({group: unchecked[group] for group in unchecked.keys() - outdated})
         for group in outdated:
             self._check([groups[group]])
-            self._known[group] = self._build(groups[group], self._plan.clipping)
-        if outdated:
+            self._known[group] = self._build(groups[group], self._known[group].settings.clipping)
+        if outdated or has_new_limits:
             self._configure()
         else:
             self._plan.renew_hyperparameters()
         return True
+
+    def _follow_limits(self, groups: Sequence[Group]) -> bool:
+        """Whether they are still on."""
+        clipping = clipping_of(self.algorithm.rule, groups, self._loss_scaled)
+        for known in self._known:
+            known.settings.clipping = clipping
+        return fields.split(clipping, []) == fields.split(self._plan.clipping, [])
+
+    def _check_numbers(self, unchecked: Mapping[int, bool]) -> set[int]:
+        """Returns the groups whose slots have changed. Of those that differ only in rate, the highest is checked."""
+        alike, outdated = defaultdict(list), set()
+        for group, is_read in unchecked.items():
+            known = self._known[group]
+            numbers, rate = known.settings.hyperparameters.copy(), -1.0
+            if (at := known.rate_at) is not None and 0 <= (rate := _readable(numbers[at])) < math.inf:
+                numbers[at] = 0.0
+            alike[(is_read, id(known.spans), *numbers)].append((rate, group))
+        for members in alike.values():
+            highest, checked = max(members)
+            rule, is_read, same = self._known[checked].checked_rule(), unchecked[checked], None
+            slots = rule.slots() if is_read else {}
+            for _, group in members:
+                known = self._known[group]
+                known.checked_rate = highest
+                if is_read and (known.slots is same or _are_same_slots(known.slots, slots)):
+                    same, known.slots = known.slots, slots  # which the others then have too
+                elif is_read:
+                    outdated.add(group)
+        return outdated
 
     def _values_of(self, groups: Sequence[Group]) -> list[Any] | None:
         values: list[Any] = []
@@ -156,22 +202,43 @@ class GroupReader:
         return [groups[group][key] for group, key in self._places]
 
     def _keys(self, group: Group) -> list[str]:
-        self._algorithm.settle(group, {}, is_edited=True)
-        keys = [*fields.names(self._algorithm.of(group)), "differentiable", *options.DEFAULTS, *options.OPTIONAL]
+        self.algorithm.settle(group, {}, is_edited=True)
+        keys = [*fields.names(self.algorithm.of(group)), "differentiable", *options.DEFAULTS, *options.OPTIONAL]
         for key in [key for key in keys if key not in group and key not in self._optional]:
             raise MissingSetting(key)
         return [key for key in dict.fromkeys(keys) if key in group]
 
     def _check(self, groups: Sequence[Group], loss_scaled: bool = False) -> Clipping:
         for group in groups:
-            group.update(parsing.texts_in(group, self._algorithm.of(group), {}))
-        return check_groups(self._algorithm, groups, loss_scaled)
+            group.update(parsing.texts_in(group, self.algorithm.of(group), {}))
+        return check_groups(self.algorithm, groups, loss_scaled)
 
     def _configure(self) -> None:
         self._plan.configure([known.settings for known in self._known], [known.kernel_key for known in self._known])
 
     def _build(self, group: Group, clipping: Clipping) -> _Known:
-        return _Known(Settings(pipeline_of(self._algorithm, group, clipping)))
+        return _Known(Settings(pipeline_of(self.algorithm, group, clipping)))
+
+
+def _numbers_in(value: Any, kernel_key: Any) -> Sequence[Value] | None:
+    """None if it has another kernel key. Floats, and pairs of them, are what schedulers write on every step."""
+    if type(value) is float:
+        return None if type(kernel_key) is tuple else (value,)
+    if kernel_key == _PAIR and type(value) in (tuple, list) and [*map(type, value)] == [float, float]:
+        return value  # type: ignore[no-any-return]
+    found: list[Value] = []
+    return found if fields.split(value, found) == kernel_key else None
+
+
+def _readable(number: Value) -> float:
+    """0 for one that cannot be checked."""
+    if type(number) is float:
+        return number
+    return 0.0 if isinstance(number, torch.Tensor) and checks.unreadable(number) else float(number)
+
+
+def _are_same_slots(a: Mapping[str, Slot], b: Mapping[str, Slot]) -> bool:
+    return [*a] == [*b] and all(map(_is_same_slot, a.values(), b.values()))
 
 
 def _is_same_slot(a: Slot, b: Slot) -> bool:
@@ -192,15 +259,19 @@ def _ask_for_shapes(rule: Rule | Wrapper) -> None:
 
 
 @functools.lru_cache(fields.KEPT)
-def _spans(rule_key: Any, excluded: frozenset[str]) -> dict[str, _Span]:
-    """The rule comes first in a pipeline, so its numbers come first too."""
-    spans, start = {}, 0
-    named = zip(fields.names(rule_key.cls), fields.keys_of_fields(rule_key), strict=True)
-    for name, kernel_key in named:
-        if (length := fields.count_numbers(kernel_key)) and name not in excluded and not fields.has_records(kernel_key):
-            spans[name] = _Span(start, kernel_key)
-        start += length
-    return spans
+def _spans(pipeline_key: Any, excluded: frozenset[str]) -> dict[str, _Span]:
+    """A rule's field goes before an option of its name."""
+    own = _spans_in(pipeline_key, 0)
+    limits = _spans_in(own["clipping"].kernel_key, own["clipping"].start)
+    spans = {"ema_decay": own["ema_decay"]} | limits | _spans_in(own["rule"].kernel_key, own["rule"].start)
+    spans = {name: span for name, span in spans.items() if not fields.has_records(span.kernel_key)}
+    return {name: x for name, x in spans.items() if name not in excluded and fields.count_numbers(x.kernel_key)}
+
+
+def _spans_in(record_key: Any, start: int) -> dict[str, _Span]:
+    keys = fields.keys_of_fields(record_key)
+    starts = accumulate(map(fields.count_numbers, keys), initial=start)
+    return dict(zip(fields.names(record_key.cls), map(_Span, starts, keys), strict=True))
 
 
 def _as_of_now(value: object) -> object:
@@ -212,5 +283,5 @@ def _as_of_now(value: object) -> object:
 
 def _is_mutable(value: object) -> bool:
     if type(value) is tuple:
-        return any(map(_is_mutable, value))
+        return {*map(type, value)} != {float} and any(map(_is_mutable, value))
     return not (value is None or isinstance(value, float | int | str | torch.dtype | np.generic))

@@ -19,6 +19,7 @@ from steepest.distributed.replicas import check_agreement
 from steepest.gradients import holding
 from steepest.monitoring.gauges import Gauges, Part
 from steepest.monitoring.tally import Tally
+from steepest.optim import spare_plan
 from steepest.optim.group_reader import GroupReader
 from steepest.optim.hooks import Hooks
 from steepest.optim.report import StepReport, report_of
@@ -32,6 +33,8 @@ from steepest.settings.algorithm import Algorithm
 from steepest.settings.options import Group
 from steepest.trace.graph import Value
 
+_Last = tuple[Sequence[GradStatistics], Actions | None, list[Any]]
+"""Of the last step: what its early parts found, the actions of the rest, and its parameters."""
 _steppers: "weakref.WeakSet[Stepper]" = weakref.WeakSet()
 
 
@@ -58,11 +61,7 @@ class Stepper:
         self._groups: list[Group] = []  # as they were last read
         self._stepped: set[int] = set()  # the indices that have taken the step under way, in the backward pass
         self._early: list[GradStatistics] = []  # what was found of their gradients
-        self._last: tuple[Sequence[GradStatistics], Actions | None, list[Any]] = (
-            (),
-            None,
-            [],
-        )  # the rest too, and for whom
+        self._last: _Last = (), None, []
         self.tally = Tally()
         self.gauges: Gauges | None = None  # of the last step
         self._gauged: list[Part] = []  # of the one under way
@@ -92,6 +91,8 @@ class Stepper:
                 return self.step(groups, states, loss_scale, found_inf, early)
         grad_mode, members, plan = torch.is_grad_enabled(), self._members, self.plan
         try:
+            if members is None and self.replica_group is None:
+                plan = self._take_over_a_plan(groups)
             if early is None or members is None or groups is not self._groups:
                 self._reader.read(groups, loss_scale is not None or found_inf is not None)
                 members, self._groups = self._current_members(groups), groups
@@ -158,6 +159,15 @@ class Stepper:
         self.plan.reset()
         self._reader = GroupReader(self.algorithm, self.plan)
         self._members: Members | None = None
+
+    def _take_over_a_plan(self, groups: list[Group]) -> Plan:
+        kind = self.backend, self.algorithm.rule, *self.algorithm.classes.items()
+        if not self.plan.settings and (spare := spare_plan.take(kind)):
+            self.plan, self._reader = spare
+            self._reader.algorithm = self.algorithm
+            self.plan.keep_only([param for group in groups for param in group["params"]])
+        spare_plan.offer(kind, self, self.plan, self._reader)
+        return self.plan
 
     def _current_members(self, groups: list[Group]) -> Members:
         params, sizes, members = [], [], self._members

@@ -92,7 +92,7 @@ def unchecked(cls: type[T], values: Mapping[str, Any]) -> T:
 
 def plain(value: Any) -> Any:
     """NumPy's scalars as Python's, and any sequence as a tuple."""
-    if type(value) in (float, bool, int):
+    if value is None or type(value) in (float, bool, int):
         return value
     if isinstance(value, (np.generic, np.ndarray)):
         value = value.tolist()

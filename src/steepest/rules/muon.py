@@ -67,17 +67,17 @@ class _Matrices(NamedTuple):
         return matrices.mul_(_RATE_FOR_SHAPE[self.adjust](rows, max(1, columns)))
 
 
-def _whole(function: Callable[..., Any]) -> dict[bool, Callable[..., Any]]:
+def _whole(like: Callable[..., Any]) -> Callable[[Callable[..., Any]], dict[bool, Callable[..., Any]]]:
     """By whether the parameter is stacked, so that a shard of whole experts stays on its rank."""
-    return {stacked: ops.whole(function, batched=True, matrixwise=stacked) for stacked in (False, True)}
+    return lambda function: {x: ops.whole(function, batched=True, matrixwise=x, like=like) for x in (False, True)}
 
 
-@_whole
+@_whole(like=lambda momenta, _: momenta)
 def _directions(momenta: Tensor, matrices: _Matrices) -> Tensor:
     return matrices.shaped(matrices.orthogonalized(momenta), momenta)
 
 
-@_whole
+@_whole(like=lambda momenta, moments, *_: (momenta, moments))
 def _balanced_directions(momenta: Tensor, moments: Tensor, beta2: Value, matrices: _Matrices) -> tuple[Tensor, Tensor]:
     """With each row divided by the root of its second moment, and the new moments."""
     update = matrices.orthogonalized(momenta)
@@ -88,6 +88,14 @@ def _balanced_directions(momenta: Tensor, moments: Tensor, beta2: Value, matrice
     before, after = (ops.sqrt(each.sum(1, keepdim=True)) for each in (squares, squares * factors * factors))
     length = 0.2 * math.sqrt(rows * columns) if matrices.adjust == "match_rms_adamw" else before
     return matrices.shaped(update * (factors * length / (after + _NEURON_EPS)), momenta), moment.reshape(moments.shape)
+
+
+def _for_each_row(shape: Shape) -> Shape:
+    return *shape[:1], 1
+
+
+def _for_each_column(shape: Shape) -> Shape:
+    return *shape[-1:], 1
 
 
 @dataclass(frozen=True)
@@ -183,7 +191,7 @@ class NorMuon(Muon):
         if self.stacked:
             by_row = Slot(reduced=-2 if self.transposed else -1, holds="squared")
         else:
-            by_row = Slot(shape=lambda shape: (*(shape[-1:] if self.transposed else shape[:1]), 1), holds="squared")
+            by_row = Slot(shape=_for_each_column if self.transposed else _for_each_row, holds="squared")
         return super().slots() | ({"second_momentum_buffer": by_row} if self.use_muon else {})
 
     def _orthogonalized(self, momentum: Value, state: Slots) -> Update:

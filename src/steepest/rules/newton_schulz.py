@@ -28,6 +28,7 @@ _POLAR_EXPRESS = (  # Amsel et al., 2025, arXiv:2505.16932, Algorithm 1
 _POLAR_EXPRESS_END, _POLAR_EXPRESS_MARGIN = (1.875, -1.25, 0.375), 1.01
 _LAUNCH_BOUND = 256  # below this side a GPU counts products, and the Gram matrix needs more of them
 _TINY = 16  # up to this side, how a CPU rounds a product would depend on the size of its batch
+_SMALL = 32  # up to this side, calling a product in bfloat16 takes longer than computing it in float32
 _STRIP, _MOST_STRIPS = 192, 4  # of a symmetric product. Narrower ones are multiplied less efficiently
 
 
@@ -94,7 +95,7 @@ def _method(matrices: Tensor) -> tuple[torch.dtype, bool]:
     if matrices.is_cuda:
         has_gain = is_oblong and short >= _LAUNCH_BOUND and not matrices.requires_grad  # which float16 could overflow
         return (torch.float16, True) if has_gain else (torch.bfloat16, False)
-    if matrices.is_cpu and short > _TINY and _cpu_multiplies_bfloat16():
+    if matrices.is_cpu and short > _SMALL and _cpu_multiplies_bfloat16():
         return torch.bfloat16, False
     return torch.float32, is_oblong and matrices.is_cpu and _cpu_multiplies_float32()
 

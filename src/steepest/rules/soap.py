@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -71,6 +72,44 @@ def _check_is_plain_step(grad: torch.Tensor) -> None:
         raise RuntimeError("the step of SOAP branches on its count, and cannot be captured in a CUDA graph")
 
 
+class _Layout(NamedTuple):
+    """What decides the shapes of the slots. They are values and not closures, so a schedule leaves them equal."""
+
+    stacked: bool
+    merge_dims: bool
+    longest: Value
+
+    def sides(self, shape: Shape) -> tuple[Shape, Shape]:
+        """The dimensions that count matrices, and the lengths of the sides of each. A vector has none."""
+        if len(shape) < 2:
+            return (), ()
+        if self.stacked:
+            return shape[:-2], shape[-2:]
+        if not self.merge_dims and len(shape) > len(_SIDES):
+            raise ValueError(f"merge_dims=False takes up to {len(_SIDES)} dimensions, got the shape {shape}")
+        return (), (shape[0], math.prod(shape[1:])) if self.merge_dims else shape
+
+
+@dataclass(frozen=True)
+class _Square:
+    layout: _Layout
+    dim: int
+
+    def __call__(self, shape: Shape) -> Shape:
+        leading, sides = self.layout.sides(shape)
+        return *leading, sides[self.dim], sides[self.dim]
+
+
+@dataclass(frozen=True)
+class _HasSquare:
+    layout: _Layout
+    dim: int
+
+    def __call__(self, shape: Shape) -> bool:
+        _, sides = self.layout.sides(shape)
+        return self.dim < len(sides) and bool(sides[self.dim] <= self.layout.longest)
+
+
 @dataclass(frozen=True)
 class SOAP(Moments):
     """AdamW in the eigenbasis of Shampoo's preconditioner (Vyas et al., 2024). Not for small batches or tight memory.
@@ -96,32 +135,18 @@ class SOAP(Moments):
         checks.require(lambda beta: beta < 1, "below 1", shampoo_beta=self.shampoo_beta)
         checks.count(precondition_frequency=self.precondition_frequency, max_precond_dim=self.max_precond_dim)
 
+    @property
+    def _layout(self) -> _Layout:
+        return _Layout(self.stacked, self.merge_dims, self.max_precond_dim)
+
     def slots(self) -> dict[str, Slot]:
-        sides = _SIDES[:2] if self.merge_dims else _SIDES
-        squares = {side + part: self._square(dim) for part in ("", "_basis") for dim, side in enumerate(sides)}
         momentum = averages.momentum(self.betas[0], is_mixed=True)  # in another basis than the second moment
-        return super().slots() | {"exp_avg": momentum} | squares
-
-    def _sides(self, shape: Shape) -> tuple[Shape, Shape]:
-        """The dimensions that count matrices, and the lengths of the sides of each. A vector has none."""
-        if len(shape) < 2:
-            return (), ()
-        if self.stacked:
-            return shape[:-2], shape[-2:]
-        if not self.merge_dims and len(shape) > len(_SIDES):
-            raise ValueError(f"merge_dims=False takes up to {len(_SIDES)} dimensions, got the shape {shape}")
-        return (), (shape[0], math.prod(shape[1:])) if self.merge_dims else shape
-
-    def _square(self, dim: int) -> Slot:
-        def shape(param: Shape) -> Shape:
-            leading, sides = self._sides(param)
-            return *leading, sides[dim], sides[dim]
-
-        def when(param: Shape) -> bool:
-            _, sides = self._sides(param)
-            return dim < len(sides) and sides[dim] <= self.max_precond_dim
-
-        return Slot(shape=shape, when=when)
+        sides = _SIDES[:2] if self.merge_dims else _SIDES
+        squares = [
+            Slot(shape=_Square(self._layout, dim), when=_HasSquare(self._layout, dim)) for dim in range(len(sides))
+        ]
+        named = {side + part: slot for part in ("", "_basis") for side, slot in zip(sides, squares, strict=True)}
+        return super().slots() | {"exp_avg": momentum} | named
 
     def direction(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:
         grad = capped(grad, param.dtype)
@@ -141,7 +166,7 @@ class SOAP(Moments):
         """The direction, the new second moment, and the new preconditioners and bases."""
         _check_is_plain_step(grad)
         step, shape = int(count), grad.shape
-        leading, sides = self._sides(tuple(shape))
+        leading, sides = self._layout.sides(tuple(shape))
         grad, exp_avg, variance = (each.reshape(math.prod(leading), *sides) for each in (grad, exp_avg, variance))
         old = {name: square.reshape(len(grad), *square.shape[-2:]) for name, square in squares.items()}
         bases = {dim: _or_identity(old[f"{side}_basis"]) for dim, side in enumerate(_SIDES) if side in old}
@@ -167,7 +192,7 @@ class SOAP(Moments):
         return direction.reshape(shape), variance.reshape(shape), new
 
     def check_shape(self, shape: Shape) -> None:
-        self._sides(shape)
+        self._layout.sides(shape)
 
     def describe(self, shape: Shape) -> str:
         return "whole tensors" if any(slot.when and slot.when(shape) for slot in self.slots().values()) else "AdamW"

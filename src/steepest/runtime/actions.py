@@ -47,6 +47,8 @@ class Actions:
         tables: The routes of the parameters that are stepped by their sparse rows.
     """
 
+    is_captured = False  # by a CUDA graph
+
     def __init__(
         self, launchers: Sequence[Launcher], layout: Layout, inputs: Inputs, tables: Mapping[int, Route] | None = None
     ) -> None:

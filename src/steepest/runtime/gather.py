@@ -12,13 +12,14 @@ from steepest.backends.torch.norms import tensor_norm
 from steepest.binding.inputs import Inputs
 from steepest.binding.launcher import Record
 from steepest.compiler.operands import Operands
-from steepest.formats.entries import PARAM
+from steepest.formats.entries import GRAD, PARAM
 from steepest.runtime import sparse_rows
 from steepest.tensors.devices import as_scalar
 from steepest.tensors.layout import as_real
 from steepest.trace.graph import BLOCK, Level
 
 Index = tuple[torch.Tensor, ...]
+_KEPT = 1 << 15  # elements
 
 
 class _Copy(NamedTuple):
@@ -27,8 +28,20 @@ class _Copy(NamedTuple):
     rows: torch.Tensor
 
 
-def prepare(index: int, record: Record, inputs: Inputs) -> Operands:
-    """Put a table's copies in its place among the `operands`. Only that of its gradient has been filled."""
+def prepare(index: int, record: Record, inputs: Inputs, kept: dict[object, torch.Tensor]) -> Operands:
+    """Put a table's copies in its place among the `operands`. Only that of its gradient has been filled.
+
+    Args:
+        kept: Small copies of earlier steps. Making one takes longer than stepping it.
+    """
+
+    def memory(name: str, like: torch.Tensor, *shape: int) -> torch.Tensor:
+        if (found := kept.get((name, shape))) is None or torch.is_grad_enabled():
+            found = like.new_zeros(shape)
+            if found.numel() <= _KEPT and not torch.is_grad_enabled():
+                kept[name, shape] = found
+        return found
+
     table, program, tensors = inputs.sparse[index], record.program, inputs.tensors(index)
     grad = sparse_rows.summed(*table)
     if program.passes[-1].has_blocks:
@@ -43,12 +56,13 @@ def prepare(index: int, record: Record, inputs: Inputs) -> Operands:
     for name, _, level, _ in program.buffers[1:]:
         state[name] = tensor = tensors[name]
         if name in program.used:
-            copy = tensor.new_zeros(lengths[level], *tensor.shape[len(places[level]) :])
+            copy = memory(name, tensor, lengths[level], *tensor.shape[len(places[level]) :])
             copies.append(_Copy(tensor, places[level], copy))
             state[name] = as_real(copy)
-    padding = values.new_full((lengths[Level.ELEMENT] - values.shape[0], *values.shape[1:]), -0.0)
-    grad, own = as_real(torch.cat([values, padding])), (record.group, record.seed, record.bucket)
-    inputs.operands[index] = Operands(table.name, state.pop(PARAM), grad, state, *own)
+    padded = memory(GRAD, values, lengths[Level.ELEMENT], *values.shape[1:]).fill_(-0.0)
+    padded[: values.shape[0]] = values
+    own = record.group, record.seed, record.bucket
+    inputs.operands[index] = Operands(table.name, state.pop(PARAM), as_real(padded), state, *own)
     return inputs.operands[index]
 
 
@@ -73,7 +87,10 @@ def gauge(index: int, group: int, inputs: Inputs) -> None:
 
 def scatter(index: int, inputs: Inputs) -> None:
     for table, places, rows in inputs.scratch[index]:
-        table.index_put_(places, rows[: places[0].numel()])
+        if len(places) == 1 and not torch.is_grad_enabled():
+            table.index_copy_(0, places[0], rows[: places[0].numel()])
+        else:
+            table.index_put_(places, rows[: places[0].numel()])
 
 
 def _padded(count: int) -> int:
@@ -82,23 +99,23 @@ def _padded(count: int) -> int:
     return -(-count // unit) * unit
 
 
-def _rows(grad: torch.Tensor, must_be_whole: bool) -> tuple[torch.Tensor, Index]:
+def _rows(grad: sparse_rows.Summed, must_be_whole: bool) -> tuple[torch.Tensor, Index]:
     """The values, and where they belong. A rule that reduces along a row needs all of it."""
-    indices, values = grad.indices(), grad.values()
-    if grad.dense_dim() or not must_be_whole:
-        return values.contiguous(), tuple(indices)
+    if grad.values.ndim > 1 or not must_be_whole:
+        return grad.values, grad.indices
+    indices, values = torch.stack(grad.indices), grad.values
     rows, positions = indices[:-1].unique_consecutive(dim=1, return_inverse=True)
     return values.new_zeros(rows.shape[1], grad.shape[-1]).index_put((positions, indices[-1]), values), tuple(rows)
 
 
-def _blocks(grad: torch.Tensor) -> tuple[torch.Tensor, dict[Level, Index]]:
+def _blocks(grad: sparse_rows.Summed) -> tuple[torch.Tensor, dict[Level, Index]]:
     """The same for every block that a row reaches into, with -0.0 for its other elements, as on the kernels."""
-    lengths, width = grad.shape[: grad.sparse_dim()], math.prod(grad.shape[grad.sparse_dim() :])
-    offsets = sparse_rows.flattened(grad.indices(), lengths)
-    offsets = (offsets[:, None] * width + torch.arange(width, device=grad.device)).flatten()
+    lengths, width = grad.shape[: len(grad.indices)], math.prod(grad.values.shape[1:])
+    offsets = sparse_rows.flattened(grad.indices, lengths)
+    offsets = (offsets[:, None] * width + torch.arange(width, device=offsets.device)).flatten()
     blocks, positions = (offsets // BLOCK).unique_consecutive(return_inverse=True)
-    elements = (blocks[:, None] * BLOCK + torch.arange(BLOCK, device=grad.device)).flatten()
-    elements = elements[elements < grad.numel()]
-    values = grad.values().new_full(elements.shape, -0.0)
-    values[positions * BLOCK + offsets % BLOCK] = grad.values().flatten() + 0.0
+    elements = (blocks[:, None] * BLOCK + torch.arange(BLOCK, device=offsets.device)).flatten()
+    elements = elements[elements < grad.shape.numel()]
+    values = grad.values.new_full(elements.shape, -0.0)
+    values[positions * BLOCK + offsets % BLOCK] = grad.values.flatten() + 0.0
     return values, {Level.ELEMENT: torch.unravel_index(elements, grad.shape), Level.BLOCK: (blocks,)}

@@ -109,15 +109,14 @@ class GroupInputs(Inputs):
         return [i for i in dense if not ((states and states.get(params[i])) or sharding.is_flattened(params[i]))]
 
     def start(self, kinds: Mapping[int, object]) -> None:
-        alike = defaultdict(list)
+        alike, starts = defaultdict(list), self._members.starts
         for index, kind in kinds.items():
             if id(self.params[index]) not in self._made:  # the first of its kind got its state when it was checked
-                alike[self._members.group(index), id(kind)].append(index)
+                alike[bisect.bisect(starts, index) - 1, id(kind)].append(index)
         for (group, _), indices in alike.items():
             params = [*map(self.params.__getitem__, indices)]
-            for index, param, own in zip(
-                indices, params, self._maker.fresh(params, self.settings[group].pipeline), strict=True
-            ):
+            states = self._maker.fresh(params, self.settings[group].pipeline)
+            for index, param, own in zip(indices, params, states, strict=True):
                 self._made.setdefault(id(param), (index, Completed(param, own, own, ())))
 
     def checked(self, index: int) -> Operands:
@@ -158,7 +157,7 @@ class GroupInputs(Inputs):
             own.update(entries)
             for key in obsolete:
                 own.pop(key, None)
-        for index, _ in self._made.values():
+        for index, _ in self._made.values() if any(group.table.shared for group in self.settings) else ():
             if self.settings[group := self._members.group(index)].table.shared:
                 self.shared_slots(group, self.params[index].device)
                 break

@@ -39,7 +39,6 @@ class Plan:
     """
 
     _guard: Guard
-    _sparse: sparse.SparseGrads
 
     def __init__(self, backend: str, warned: set[str], replicas: Axis | None = None) -> None:
         self._backend, self._warned, self._layout = backend, warned, Layout([], None, replicas)
@@ -54,6 +53,7 @@ class Plan:
         self._hyperparameters: list[Value] = []
         self._layout = Layout([], None, self._layout.replicas)
         self._records: dict[int, Record] = {}
+        self._sparse = sparse.SparseGrads(self._backend)
         self._steps: dict[range | None, Step] = {}  # by `Inputs.only`
         self._devices: set[torch.device] = set()  # of the tensors that have addresses
         self._gpu: torch.device | None = None
@@ -62,8 +62,10 @@ class Plan:
         """Take the number of parameters in each group. A record stays if its index is still in the same group."""
         groups, old = [group for group, size in enumerate(group_sizes) for _ in range(size)], self._layout.groups
         renewed = ranks or self._layout.ranks  # the buckets may be others now
+        if old and groups == old and not renewed and not self._sparse.modes:
+            return
         self._forget([i for i in self._records if renewed or i >= len(groups) or groups[i] != old[i]])
-        self._forget(self._sparse.modes if old else ())
+        self._forget(self._sparse.modes)
         self._layout, self._sparse = Layout(groups, ranks, self._layout.replicas), sparse.SparseGrads(self._backend)
         self._guard = self._guard.resized(len(groups)) if old else Guard(len(groups))
         self._devices.clear()  # so that the guard is given its scan
@@ -97,12 +99,16 @@ class Plan:
         grad_mode = torch.is_grad_enabled()
         try:
             internals.set_grad_enabled(self._differentiable)
-            if self._sparse.modes:  # those that were sparse last time most likely are again, which spares a scan
-                self._forget(self._sparse.replace([*self._sparse.modes], self._layout.groups, inputs))
+            # Those that were sparse last time most likely are again, which spares a scan.
+            if self._sparse.modes and (new := self._sparse.replace([*self._sparse.modes], self._layout.groups, inputs)):
+                self._forget(new)
             if changed := self._guard.changed(inputs):
                 self._patch(changed, inputs)
             if self._guard.has_moved():
+                step = self._steps.get(inputs.only)
                 self._unbind(inputs.only)
+                if step and step.move(self._guard, inputs):
+                    self._steps[inputs.only] = step
             for index in inputs.sparse:
                 self._sparse.start(index, self.settings[self._layout.groups[index]], inputs)
             actions = (self._steps.get(inputs.only) or self._bind(inputs)).actions(inputs)
@@ -114,6 +120,17 @@ class Plan:
             return actions
         finally:
             internals.set_grad_enabled(grad_mode)
+
+    def is_light(self) -> bool:
+        """Whether it has only small tables on the host: no scratch memory, no tensor and no process group."""
+        if self._layout.ranks or self._layout.replicas or self._sparse.modes or self._gpu or self._warned:
+            return False
+        has_no_tensor = {*map(type, self._hyperparameters)} <= {float, int}
+        return has_no_tensor and all(step.is_light for step in self._steps.values()) and bool(self._steps)
+
+    def keep_only(self, params: Sequence[torch.Tensor]) -> None:
+        """Of another optimizer's records, those at whose indices these have gradients."""
+        self._forget([index for index in self._records if index >= len(params) or params[index].grad is None])
 
     def routes(self) -> dict[int, Route]:
         """How each parameter was served when it last had a gradient."""
@@ -217,4 +234,5 @@ class Plan:
 def _keep_for_capture(actions: Actions, inputs: Inputs) -> None:
     if any(grad is not None and grad.is_cpu for grad in inputs.grads):
         raise RuntimeError("a CUDA graph cannot replay the step of parameters on the CPU: move them to the GPU")
+    actions.is_captured = True
     _captured.append(actions)

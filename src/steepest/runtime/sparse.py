@@ -45,11 +45,11 @@ class _DenseCopy:
     def key_of(param: torch.Tensor, dtype: torch.dtype) -> object:
         return param.shape, param.stride(), param.device, dtype
 
-    def of(self, grad: torch.Tensor) -> torch.Tensor:
+    def of(self, grad: sparse_rows.Summed) -> torch.Tensor:
         if self._rows:
             self._tensor[self._rows] = 0
-        self._rows = tuple(grad.indices())
-        return self._tensor.index_put_(self._rows, grad.values().to(self._tensor.dtype))
+        self._rows = grad.indices
+        return self._tensor.index_put_(self._rows, grad.values.to(self._tensor.dtype))
 
 
 class SparseGrads:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -11,6 +12,17 @@ from steepest.backends.sparse_rows import SparseRows
 from steepest.compiler.pipeline import arithmetic_dtype
 from steepest.tensors import layout
 from steepest.tensors.layout import as_real
+
+
+class Summed(NamedTuple):
+    """A coalesced gradient. Making a sparse tensor of it would take as long as stepping a few rows."""
+
+    indices: tuple[torch.Tensor, ...]  # one for each sparse dimension
+    values: torch.Tensor
+    shape: torch.Size
+
+    def to_dense(self) -> torch.Tensor:
+        return self.values.new_zeros(self.shape).index_put(self.indices, self.values)
 
 
 def has_rows(grad: torch.Tensor) -> bool:
@@ -53,7 +65,7 @@ def _check(name: str, indices: torch.Tensor, lengths: Sequence[int]) -> None:
             )
 
 
-def flattened(indices: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
+def flattened(indices: torch.Tensor | Sequence[torch.Tensor], lengths: Sequence[int]) -> torch.Tensor:
     """Each lookup's row."""
     keys = indices[0]
     for more, length in zip(indices[1:], lengths[1:], strict=True):
@@ -69,18 +81,16 @@ def keys_and_order(indices: torch.Tensor, lengths: Sequence[int]) -> tuple[torch
     return keys.sort(stable=True)
 
 
-def summed(name: str, grad: torch.Tensor, lookups: SparseRows) -> torch.Tensor:
+def summed(name: str, grad: torch.Tensor, lookups: SparseRows) -> Summed:
     """`grad` coalesced, in 32 bits or more. This waits for a GPU, so it raises there too."""
     lengths, dense = grad.shape[: grad.sparse_dim()], grad.shape[grad.sparse_dim() :]
     keys, counts = lookups.keys.unique_consecutive(return_counts=True)
     if not grad.is_cpu and len(keys) and keys[-1] == math.prod(lengths):
         _check(name, internals.sparse_indices(grad), lengths)
     if grad.requires_grad and torch.is_grad_enabled():
-        return grad.coalesce()
+        grad = grad.coalesce()
+        return Summed(grad.indices().unbind(), grad.values(), grad.shape)
     values = lookups.values.to(arithmetic_dtype(grad.dtype))
-    values = torch.nn.functional.embedding_bag(lookups.order, values, counts.cumsum(0) - counts, mode="sum")
+    values = torch.embedding_bag(values, lookups.order, counts.cumsum(0) - counts)[0]
     values = torch.view_as_complex(values.view(-1, *dense, 2)) if grad.is_complex() else values.view(-1, *dense)
-    indices = keys[None] if len(lengths) == 1 else torch.stack(torch.unravel_index(keys, lengths))
-    return torch.sparse_coo_tensor(
-        indices, values, grad.shape, device=grad.device, is_coalesced=True, check_invariants=False
-    )
+    return Summed((keys,) if len(lengths) == 1 else torch.unravel_index(keys, lengths), values, grad.shape)

@@ -40,6 +40,7 @@ class Step:
 
         self._tables: dict[int, Route] = {}
         self._gathered: dict[int, dict[Hashable, Launcher]] = {}  # by the shape of the copies
+        self._copies: dict[int, dict[object, torch.Tensor]] = defaultdict(dict)
         by_launcher: dict[tuple[str, torch.device, int, object], dict[int, Record]] = defaultdict(dict)
         for index, record in self._records.items():
             backend, _, _, mode = record.route
@@ -58,8 +59,20 @@ class Step:
         ]
         self._varying = [index for launcher in self._launchers for index in launcher.varying]
         self._devices = [device for _, device, _, _ in by_launcher]
+        self._can_move = not (alone or self._tables)
+        self.is_light = all(x.route.backend == "llvm" and x.geometry is None for x in self._records.values())
         self._key: object = None
         self._actions: Actions | None = None
+
+    def move(self, guard: Guard, inputs: Inputs) -> bool:
+        """Whether it could follow its tensors to their new addresses. A captured graph must keep the old ones."""
+        if not self._can_move or (self._actions and self._actions.is_captured) or guard.overlaps(inputs):
+            return False
+        for device in self._devices:
+            refuse_capture(device)
+        for launcher in self._launchers:
+            launcher.move(guard.addresses)
+        return True
 
     def actions(self, inputs: Inputs) -> Actions:
         """The kernels leave out a parameter without a gradient by themselves. Anything else may need another list."""
@@ -78,7 +91,7 @@ class Step:
 
     def _gathering(self, index: int, inputs: Inputs) -> Launcher:
         record, launchers = self._records[index], self._gathered[index]
-        copies = gather.prepare(index, record, inputs)
+        copies = gather.prepare(index, record, inputs, self._copies[index])
         if (shape := copies.param.shape) not in launchers:
             own = {index: Record.of(copies, record.route, record.program)}
             is_torch = record.route.backend == "torch"

@@ -39,7 +39,7 @@ def read(title: str, rule: Rule, flags: Group, settings: Group) -> tuple[Algorit
 
 def _refuse_inner_rules(rule: Rule) -> None:
     for name, value in fields.of(rule).items():
-        if any(isinstance(each, Rule) for each in (value if isinstance(value, list | tuple) else [value])):
+        if isinstance(value, Rule) or (isinstance(value, list | tuple) and any(isinstance(x, Rule) for x in value)):
             raise TypeError(
                 f"{type(rule).__name__} holds a rule in its field {name!r}, where groups, schedulers and checkpoints "
                 "cannot reach that rule's lr or other fields. Make it a steepest.Wrapper, and pass it in wrappers=[...]"

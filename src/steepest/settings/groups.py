@@ -31,15 +31,19 @@ def check_groups(algorithm: Algorithm, groups: Sequence[Mapping[str, Any]], loss
             if isinstance(group.get(name), str):
                 raise ValueError(f"{name} must be True or False, got {group[name]!r}")
         check_fit(made)
-        for shape in dict.fromkeys([x.shape for x in group["params"] if not torch.nn.parameter.is_lazy(x)]):
+        params = group["params"] if rule.check_shape is not Rule.check_shape else ()
+        for shape in dict.fromkeys([x.shape for x in params if not torch.nn.parameter.is_lazy(x)]):
             made.check_shape(tuple(shape))
         if made.sparse_gradients == "lazy" and not group.get("lazy", True):
             raise ValueError(f"{rule.__name__} is always lazy, so it cannot take lazy=False")
         if group["ema_decay"] is not None:
-            is_decay = lambda decay: decay is not False and 0 <= decay < 1  # noqa: E731
-            checks.require(is_decay, "at least 0 and below 1, or None", ema_decay=group["ema_decay"])
+            check_ema_decay(group["ema_decay"])
         _check_storage(rule, group)
     return clipping_of(algorithm.rule, groups, loss_scaled)
+
+
+def check_ema_decay(ema_decay: Any) -> None:
+    checks.require(lambda x: x is not False and 0 <= x < 1, "at least 0 and below 1, or None", ema_decay=ema_decay)
 
 
 def checked_rule(rule: type[Rule], group: Mapping[str, Any]) -> Rule:
@@ -82,7 +86,8 @@ def _check_storage(rule: type[Rule], group: Mapping[str, Any]) -> None:
 
 
 def clipping_of(rule: type[Rule], groups: Sequence[Mapping[str, Any]], loss_scaled: bool = False) -> Clipping:
-    each = [Clipping.of(loss_scaled=loss_scaled, **values_of(rule, group, OF_ALL_GROUPS)) for group in groups]
+    given = {tuple(map(id, map(group.get, OF_ALL_GROUPS))): group for group in groups}  # most have the same objects
+    each = [Clipping.of(loss_scaled=loss_scaled, **values_of(rule, x, OF_ALL_GROUPS)) for x in given.values()]
     first, *others = each or [Clipping()]
     for other in others:
         if other != first:

@@ -20,13 +20,19 @@ Result = TypeVar("Result")
 _OPTIONS = (*TABLE, *TORCH_FLAGS)
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": None, "null": None}
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_PLAIN = (float, int, bool, type(None))
 _SHARED = "Keyword Args:"
 
 
 def parsed(value: Any) -> Any:
     if not isinstance(value, str):
         return tuple(map(parsed, value)) if isinstance(value, Sequence) else value
-    word = value.strip().lower()
+    return _parsed_text(value)
+
+
+@functools.lru_cache(256)
+def _parsed_text(text: str) -> Any:
+    word = text.strip().lower()
     if word[:1] + word[-1:] in ("()", "[]") and word.count(word[0]) == 1:  # to YAML, Python's tuple is a string
         word = word[1:-1] + ","
     if "," in word and not {*word} & {*"()[]"}:
@@ -38,15 +44,16 @@ def parsed(value: Any) -> Any:
 
 
 def _has_text(value: Any) -> bool:
+    if type(value) in _PLAIN:  # which is quicker to ask
+        return False
     return isinstance(value, str) or (isinstance(value, Sequence) and any(isinstance(each, str) for each in value))
 
 
 def texts_in(settings: Mapping[str, Any], rule: type[Rule], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the options and the rule's numbers that are given as text, parsed. Other keys may be meant as text."""
     found = {}
-    for name in [
-        name for name in settings.keys() & {*_OPTIONS, *rule.__dataclass_fields__} if _has_text(settings[name])
-    ]:
+    known = settings.keys() & {*_OPTIONS, *rule.__dataclass_fields__}
+    for name in [name for name in known if type(settings[name]) not in _PLAIN and _has_text(settings[name])]:
         meant, field = parsed(settings[name]), rule.__dataclass_fields__.get(name)
         if field is not None:
             may_be_text = isinstance(defaults.get(name, field.default), str) or re.search(r"\bstr\b", str(field.type))

@@ -160,8 +160,8 @@ class FirstState:
         return team.fork_safe(work) if param.is_cpu else work()
 
     def fresh(self, params: Sequence[torch.Tensor]) -> list[Tensors]:
-        """All the entries of each of these whole parameters."""
-        work = map(self._completed, params, itertools.repeat({}), [param.shape for param in params])
+        """All the entries of each of these whole parameters, which have one shape."""
+        work = map(self._completed, params, itertools.repeat({}), itertools.repeat(params[0].shape))
         return team.fork_safe(list, work) if self._device.type == "cpu" else list(work)
 
     def _completed(self, param: torch.Tensor, entries: Tensors, whole: torch.Size) -> Tensors:

@@ -25,14 +25,15 @@ def children(tree: PyTree) -> dict[Any, PyTree] | None:
 
 def mapped(function: Callable[[Any], Any], tree: PyTree) -> PyTree:
     """`tree` with `function` applied to each leaf."""
-    if type(tree) in _USUAL_LEAVES or (old := children(tree)) is None:
+    if type(tree) in _USUAL_LEAVES:
         return function(tree)
-    new = {}
-    for key, child in old.items():
-        new[key] = mapped(function, child)
     if isinstance(tree, (list, tuple)):
         cls = tuple if isinstance(tree, torch.Size) else type(tree)
-        return cls(*new.values()) if hasattr(tree, "_fields") else cls(new.values())
+        entries = [function(x) if type(x) in _USUAL_LEAVES else mapped(function, x) for x in tree]
+        return cls(*entries) if hasattr(tree, "_fields") else cls(entries)
+    if (old := children(tree)) is None:
+        return function(tree)
+    new = {key: mapped(function, child) for key, child in old.items()}
     if isinstance(tree, Mapping):
         return OrderedDict(new) if isinstance(tree, OrderedDict) else new
     record = copy.copy(tree)

@@ -22,6 +22,7 @@ class Whole(NamedTuple):
     function: Callable[..., Any]
     batched: bool
     matrixwise: bool
+    like: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if graph.is_tracing():
@@ -43,11 +44,21 @@ class Whole(NamedTuple):
         trace, given = graph.active(), tuple([x for x in leaves(arguments) if isinstance(x, Node)])
         result = trace.trial(call := Node("call", given, Kind.FLOAT, Level.OPAQUE, (self, arguments)))
         found, outline = taken_apart(result)
-        _, kinds = trace.ask(lambda shape: (outline, tuple([_kind_and_level(x, shape) for x in found])))
+        if self.like:  # then the graph serves other shapes too
+            kinds = self._declared(self.like(*arguments[0], **arguments[1]), len(found))
+        else:
+            _, kinds = trace.ask(lambda shape: (outline, tuple([_kind_and_level(x, shape) for x in found])))
         call.detail += (outline,)
         trace.calls.append(call)
         nodes = iter([Node("result", (call,), *kind, position) for position, kind in enumerate(kinds)])
         return mapped(lambda x: next(nodes) if isinstance(x, torch.Tensor | int | float) else x, result)
+
+    def _declared(self, like: PyTree, count: int) -> tuple[tuple[Kind, Level], ...]:
+        if len(nodes := leaves(like)) != count or not all(isinstance(node, Node) for node in nodes):
+            raise graph.TraceError(
+                f"{self.function.__name__} has {count} results, so like= must return as many of its arguments"
+            )
+        return tuple([(node.kind, node.level) for node in nodes])
 
 
 def taken_apart(result: PyTree) -> tuple[list[Any], str]:
