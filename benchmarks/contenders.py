@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 
 import steepest
+from benchmarks.runs import BASELINE, MAX_GRAD_NORM
+from steepest.schedules import warmup_linear
 
-BASELINE = "torch AdamW"
-MAX_GRAD_NORM, BETA2 = 1.0, 0.95
+BETA2 = 0.95
 MOMENTA = (0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99)
 DECAYS = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 
@@ -16,6 +17,12 @@ class Setting(NamedTuple):
     rate: float
     momentum: float
     decay: float
+
+    def build(self, name, model, steps):
+        optimizer = make_optimizer(name, self, model, steps, warmup := steps // 10)
+        is_schedule_free = isinstance(optimizer, steepest.ScheduleFreeAdamW)  # it warms itself up
+        factor = (lambda step: 1.0) if is_schedule_free else warmup_linear(warmup, steps)
+        return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
 
 
 STARTS = {

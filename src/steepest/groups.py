@@ -1,4 +1,4 @@
-"""Parameter groups: no weight decay on biases and norms, and rates that fall with depth."""
+"""Parameter groups: no weight decay on biases and norms, and learning rates that fall with depth."""
 
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ listings = WeakIdKeyDictionary()
 
 
 def param_groups(model: nn.Module, lr: float, weight_decay: float, layer_decay: float = 1.0) -> list[dict[str, Any]]:
-    """`steepest.roles(model).groups`, with bare parameters in place of named ones. The highest rate comes first.
+    """`steepest.roles(model).groups`, without the parameters' names. The highest learning rate comes first.
 
     With L repeated blocks and a `layer_decay` of d, whatever follows the blocks gets `lr`, block i (from 0) gets
     `lr * d**(L - i)`, and what precedes them gets `lr * d**(L + 1)`. Biases, norms and learned positions get no

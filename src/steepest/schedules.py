@@ -1,4 +1,4 @@
-"""Picklable functions from a step to a factor of the rate, for `torch.optim.lr_scheduler.LambdaLR`.
+"""Picklable functions from a step to a factor of the learning rate, for `torch.optim.lr_scheduler.LambdaLR`.
 
 Each rises in a line from 0 at step 0 to 1 at `warmup_steps`, and is 0 from `total_steps` on.
 """

@@ -63,7 +63,7 @@ class Pipeline:
         declared = _slots(rule).items()
         slots = tuple([SlotSpec.of(name, slot) for name, slot in declared])
         table, lazy = Table.of(slots, ema_decay is not None), bool(lazy) or rule.sparse_gradients == "lazy"
-        if lazy and state_dtype == INT4:  # a row at rest is quantized anew with its block, and never forgets
+        if lazy and state_dtype == INT4:  # unused embedding rows would accumulate rounding error
             state_dtype = torch.int8
         first_values = tuple([(name, slot.init) for name, slot in declared if skippable and _declares_number(slot)])
         copies = tuple([(name, slot.until or MOVED) for name, slot in declared if slot.copies_weights])

@@ -114,7 +114,7 @@ class Settings:
         return self._by_rows[shape]
 
     def _returns_to_a_copy(self, shape: tuple[int, ...]) -> bool:
-        """Whether a copy of the weights goes into the new ones. Then a row at rest would have to move too."""
+        """Whether a copy of the weights goes into the new ones. Then an unused row would have to move too."""
         if not (copies := dict(self.pipeline.copies)):
             return False
         nodes = graph.ordered([graph.lift(self.traced_rule(shape)[0], Kind.FLOAT)])

@@ -44,7 +44,7 @@ def attach(
     Under FSDP2 the optimizer gets the shards. With `model_init`, the same object starts afresh for each new model.
 
     Args:
-        trainer: Its arguments give the rate, decay, betas, epsilon and clipping.
+        trainer: Its arguments give the learning rate, decay, betas, epsilon and clipping.
         name: As for `steepest.create`. By default the trainer's `optim`, with its `optim_args`.
         roles: A `steepest.roles` of `trainer.model`, with your overrides. It then says what is decayed, in place of
             the trainer, and what Muon takes.

@@ -55,7 +55,7 @@ class Adagrad(Optimizer):
     Args:
         params: Tensors, named tensors, groups of them, or a module.
         lr: The learning rate.
-        lr_decay: The rate at step t is `lr / (1 + (t - 1) * lr_decay)`.
+        lr_decay: The learning rate at step t is `lr / (1 + (t - 1) * lr_decay)`.
         weight_decay: The L2 penalty, which is added to the gradient.
         initial_accumulator_value: Where the sum starts.
         eps: Added to the denominator.
@@ -224,8 +224,8 @@ class ASGD(Optimizer):
     Args:
         params: Tensors, named tensors, groups of them, or a module.
         lr: The learning rate.
-        lambd: The decay of the weights and of the rate.
-        alpha: The rate at step t is `lr / (1 + lambd * lr * t) ** alpha`.
+        lambd: The decay of the weights and of the learning rate.
+        alpha: The learning rate at step t is `lr / (1 + lambd * lr * t) ** alpha`.
         t0: The step at which averaging starts.
         weight_decay: The L2 penalty, which is added to the gradient.
         maximize: Go up the gradient, not down.
@@ -269,10 +269,10 @@ class Adafactor(Optimizer):
             of the weights. In transformers' form the first is added to each square, and `None` is 1e-30.
         d: The largest root mean square of an update.
         weight_decay: Each step shrinks the weights by `lr * weight_decay`; in transformers' form, by the tensor's
-            own rate in place of `lr`.
+            own learning rate in place of `lr`.
         maximize: Go up the gradient, not down.
-        scale_parameter: Multiply the rate by the root mean square of the tensor's weights.
-        relative_step: The rate at step t is `min(1e-2, t ** -0.5)`.
+        scale_parameter: Multiply the learning rate by the root mean square of the tensor's weights.
+        relative_step: The learning rate at step t is `min(1e-2, t ** -0.5)`.
         warmup_init: With `relative_step`: `1e-6 * t` stands in for that 1e-2.
         beta1: The decay of a moving average of the updates. `None` keeps none.
         clip_threshold: transformers' name of `d`.
@@ -311,7 +311,7 @@ class Adafactor(Optimizer):
             given = {"scale_parameter": scale_parameter, "relative_step": relative_step}
             form |= {name: True if value is None else value for name, value in given.items()}
             if form["relative_step"] and lr not in (None, 1e-2):
-                raise ValueError(f"relative_step=True chooses the rate, so it cannot take lr={lr}")
+                raise ValueError(f"relative_step=True chooses the learning rate, so it cannot take lr={lr}")
             lr = 1e-2 if form["relative_step"] else lr
         elif warmup_init or beta1 is not None or min_dim_size_to_factor is not None:
             raise ValueError(f"{', '.join(form)} belong to transformers' form: pass scale_parameter or relative_step")

@@ -16,7 +16,7 @@ from steepest.settings.parsing import configurable
 
 @configurable
 class Lion(Optimizer):
-    """Steps by the sign of a momentum, with half of AdamW's state. It wants a rate 3 to 10 times lower.
+    """Steps by the sign of a momentum, with half of AdamW's state. It wants a learning rate 3 to 10 times lower.
 
     Args:
         params: Tensors, named tensors, groups of them, or a module.
@@ -130,7 +130,7 @@ class LARS(Optimizer):
         nesterov: Use Nesterov's momentum.
         trust_coeff: The scaled gradient's norm, relative to the tensor's.
         eps: Added to the denominator.
-        trust_clip: Never step further than plain SGD at the rate `lr` would, as in LARC.
+        trust_clip: Never step further than plain SGD at the learning rate `lr` would, as in LARC.
         always_adapt: Also scale the tensors that have no weight decay. `None`: only if no group has any.
         maximize: Go up the gradient, not down.
         **options: Those of every `Optimizer`.
@@ -225,7 +225,7 @@ class SOAP(Optimizer):
 
 @configurable
 class ScheduleFreeAdamW(Optimizer):
-    """AdamW that needs no decay of its rate. Call `eval()` before evaluating or saving, and `train()` to go on.
+    """AdamW with no learning rate schedule. Call `eval()` before evaluating or saving, and `train()` to go on.
 
     Args:
         params: Tensors, named tensors, groups of them, or a module.
@@ -233,9 +233,9 @@ class ScheduleFreeAdamW(Optimizer):
         betas: The average's share in the weights at which gradients are taken, and the second moment's decay.
         eps: Added to the denominator.
         weight_decay: Each step shrinks the weights by `lr * weight_decay`.
-        warmup_steps: The steps over which the rate rises from 0.
+        warmup_steps: The steps over which the learning rate rises from 0.
         r: Step t counts in the average with the factor `t ** r`.
-        weight_lr_power: It also counts with this power of the largest rate so far.
+        weight_lr_power: It also counts with this power of the largest learning rate so far.
         maximize: Go up the gradient, not down.
         **options: Those of every `Optimizer`.
     """

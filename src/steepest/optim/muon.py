@@ -35,9 +35,9 @@ class Muon(Optimizer):
             `"polar_express"`.
         eps: The least norm that a matrix is divided by before the iteration.
         ns_steps: How many iterations there are.
-        adjust_lr_fn: How the rate follows a matrix's shape: `"original"`, which `None` means too;
-            `"match_rms_adamw"`, with which a rate that is tuned for AdamW carries over; or `"spectral_unclamped"`.
-        adamw_lr: The rate of a group with `use_muon=False`.
+        adjust_lr_fn: How the learning rate follows a matrix's shape: `"original"`, which `None` means too;
+            `"match_rms_adamw"`, with which AdamW's learning rate carries over; or `"spectral_unclamped"`.
+        adamw_lr: The learning rate of a group with `use_muon=False`.
         adamw_betas: Its betas, unless the group has the key `betas`.
         adamw_eps: Its epsilon, unless the group was given `eps`.
         adamw_weight_decay: Its decay. `None`: `weight_decay`.
@@ -137,10 +137,10 @@ class NorMuon(Muon):
             `"polar_express"`.
         eps: The least norm that a matrix is divided by before the iteration.
         ns_steps: How many iterations there are.
-        adjust_lr_fn: How the rate follows a matrix's shape: `"original"`, which `None` means too;
-            `"match_rms_adamw"`, with which a rate that is tuned for AdamW carries over; or `"spectral_unclamped"`.
+        adjust_lr_fn: How the learning rate follows a matrix's shape: `"original"`, which `None` means too;
+            `"match_rms_adamw"`, with which AdamW's learning rate carries over; or `"spectral_unclamped"`.
         beta2: The decay of each neuron's second moment.
-        adamw_lr: The rate of a group with `use_muon=False`.
+        adamw_lr: The learning rate of a group with `use_muon=False`.
         adamw_betas: Its betas, unless the group has the key `betas`.
         adamw_eps: Its epsilon, unless the group was given `eps`.
         adamw_weight_decay: Its decay. `None`: `weight_decay`.

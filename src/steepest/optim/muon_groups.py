@@ -4,7 +4,7 @@ Without a `split` there are two, Muon's and then AdamW's: programs and scheduler
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from torch import Tensor
 
@@ -22,10 +22,11 @@ OF_THE_SPLIT: Group = {"use_muon": True, "stacked": False, "split": 1, "transpos
 OF_THE_SPLIT |= dict.fromkeys(_EXCEPTIONS, ())
 
 
-def of_roles(roles: Roles) -> list[Group]:
+def of_roles(roles: Roles, without: Container[str] = ()) -> list[Group]:
     members: dict[tuple[bool, int], list[str]] = defaultdict(list, {(True, 1): [], (False, 1): []})
     for name, role in roles.items():
-        members[role.role == "hidden", role.split].append(name)
+        if name not in without:
+            members[role.role == "hidden", role.split].append(name)
     groups = []
     for (use_muon, split), names in members.items():
         keys = {

@@ -296,11 +296,11 @@ class Optimizer(Evaluation, Monitored):
 
     @property
     def lr(self) -> float:
-        """The largest current rate of any group."""
+        """The largest current learning rate of any group."""
         return max((float(group["lr"]) for group in self._groups()), default=0.0)
 
     def set_lr(self, lr: float) -> None:
-        """Set the largest rate, and keep the ratios between groups. A scheduler overrides this."""
+        """Set the largest learning rate, and keep the ratios between groups. A scheduler overrides this."""
         learning_rates.set_largest(self._groups(), lr)
 
     @torch.no_grad()

@@ -14,7 +14,7 @@ from steepest.settings.parsing import configurable
 
 @configurable
 class Prodigy(Optimizer):
-    """Adam that finds its own rate, as `prodigyopt.Prodigy`.
+    """Adam that finds its own learning rate, as `prodigyopt.Prodigy`.
 
     After each step, every group's `"d"` is the estimate, for logging. On a GPU it is a 0-d tensor, so that nothing
     waits unless it is read.
@@ -78,7 +78,7 @@ class Prodigy(Optimizer):
         rates = [group.get("lr", 0) for group in groups]
         if len(found := {float(lr) for lr in rates if not isinstance(lr, Tensor) or lr.is_cpu} - {0.0}) > 1:
             raise RuntimeError(
-                f"Prodigy finds one rate for all, so each group's lr must be the same or 0; got {sorted(found)}"
+                f"Prodigy finds one learning rate, so each group's lr must be the same or 0; got {sorted(found)}"
             )
 
     def _after_step(self) -> None:

@@ -57,7 +57,7 @@ class ADOPT(Optimizer):
         clip_exp: At step t, a divided gradient is clipped to `(t - 1) ** clip_exp`. `None`: it is not.
         weight_decay: The L2 penalty, which is added to the gradient.
         decoupled: Shrink the weights by `lr * weight_decay`, in place of the L2 penalty.
-        corrected_weight_decay: With `decoupled`: multiply that by the current rate over the `lr` given here.
+        corrected_weight_decay: With `decoupled`: multiply that by the current learning rate over the `lr` given here.
         maximize: Go up the gradient, not down.
         **options: Those of every `Optimizer`.
     """
@@ -91,17 +91,17 @@ class ADOPT(Optimizer):
 
 @configurable
 class StableAdamW(Optimizer):
-    """AdamW with a lower rate for a tensor whose gradient outgrows its second moment, as `optimi.StableAdamW`.
+    """AdamW with a lower learning rate for a tensor whose gradient outgrows its second moment, as `optimi.StableAdamW`.
 
     Args:
         params: Tensors, named tensors, groups of them, or a module.
         lr: The learning rate.
         betas: The decays of the moving averages of the gradient and of its square.
-        weight_decay: Each step shrinks the weights by this, times the tensor's rate.
+        weight_decay: Each step shrinks the weights by this, times the tensor's learning rate.
         eps: Added to the denominator.
         decouple_lr: Divide that decay by `max_lr`.
         max_lr: With `decouple_lr`, the schedule's peak. `None`: `lr`.
-        kahan_sum: Unless it is false, `rounding` is `"compensated"` by default.
+        kahan_sum: Whether `rounding` is `"compensated"` by default. `None`: yes, unless `differentiable=True`.
         triton: Accepted as in optimi, and selects nothing.
         gradient_release: Refused: `step_in_backward` does that.
         maximize: Go up the gradient, not down.
@@ -130,7 +130,8 @@ class StableAdamW(Optimizer):
             raise ValueError("gradient_release=True has another form here: call steepest.step_in_backward(optimizer)")
         if max_lr is not None and not decouple_lr:
             raise ValueError("max_lr has no effect without decouple_lr=True")
-        settings: dict[str, Any] = {"rounding": "compensated" if kahan_sum in (None, True) else "stochastic", **options}
+        is_compensated = not options.get("differentiable") if kahan_sum is None else kahan_sum
+        settings: dict[str, Any] = {"rounding": "compensated" if is_compensated else "stochastic", **options}
         if kahan_sum not in (None, settings["rounding"] == "compensated"):
             raise ValueError(f"kahan_sum={kahan_sum} contradicts rounding={settings['rounding']!r}")
         peak = None if not decouple_lr else float(lr) if max_lr is None else max_lr

@@ -67,9 +67,9 @@ class Roles(Mapping[str, Role]):
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
     def groups(self, lr: float, weight_decay: float, layer_decay: float = 1.0) -> list[dict[str, Any]]:
-        """Groups of named parameters for any optimizer, the highest rate first. Frozen ones are left out.
+        """Groups of named parameters for any optimizer, the highest learning rate first. Frozen ones are left out.
 
-        Whatever follows the blocks gets `lr`, and each level below has `layer_decay` times the rate of the one above.
+        Whatever follows the blocks gets `lr`, and each level below it multiplies that by `layer_decay`.
         """
         if not 0 < layer_decay <= 1:
             raise ValueError(f"layer_decay must be above 0 and at most 1, got {layer_decay!r}")

@@ -5,6 +5,7 @@ from steepest.recipes.gan import GANOptimizer
 from steepest.recipes.meta import MetaOptimizer
 from steepest.recipes.penalties import gradient_penalty, r1_penalty
 from steepest.recipes.ppo import PPOOptimizer, gae
+from steepest.recipes.pretraining import pretraining_optimizer
 
 __all__ = [
     "GANOptimizer",
@@ -13,5 +14,6 @@ __all__ = [
     "bert_optimizer",
     "gae",
     "gradient_penalty",
+    "pretraining_optimizer",
     "r1_penalty",
 ]

@@ -27,10 +27,10 @@ def bert_optimizer(
 
     Args:
         model: Its trainable parameters are grouped by `steepest.param_groups`.
-        lr: The peak rate of whatever follows the model's blocks.
-        total_steps: The rate falls in a line, to 0 at this step.
-        warmup_steps: The rate rises in a line until this step. `None`: a tenth of `total_steps`.
-        layer_decay: Each block's rate over that of the block above it.
+        lr: The peak learning rate of whatever follows the model's blocks.
+        total_steps: The learning rate falls in a line, to 0 at this step.
+        warmup_steps: The learning rate rises in a line until this step. `None`: a tenth of `total_steps`.
+        layer_decay: Each block's learning rate over that of the block above it.
         weight_decay: For all but biases, norms and learned positions.
         max_grad_norm: Clip by the norm of all gradients, inside the step.
         eps: Adam's.

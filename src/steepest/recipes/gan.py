@@ -47,8 +47,8 @@ class GANOptimizer:
     Args:
         generator: Called as `generator(noise, *condition)`.
         discriminator: Called as `discriminator(samples, *condition)`. It returns raw scores, higher for real samples.
-        g_lr: The generator's rate.
-        d_lr: The discriminator's rate.
+        g_lr: The generator's learning rate.
+        d_lr: The discriminator's learning rate.
         betas: Adam's, for both.
         loss: `"wasserstein"`, `"hinge"` or `"logistic"` (non-saturating).
         penalty: `"gp"` adds `penalty_weight * gradient_penalty`, and `"r1"` adds `penalty_weight / 2 * r1_penalty`.

@@ -37,7 +37,7 @@ class InnerLoop:
     Args:
         names: The parameters to adapt, while they are not frozen. All tasks share the others.
         rule: `None` is plain gradient descent at `lr`.
-        learned_lrs: For each name a rate in place of `lr`, or empty.
+        learned_lrs: For each name a learning rate in place of `lr`, or empty.
     """
 
     def __init__(

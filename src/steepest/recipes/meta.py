@@ -31,12 +31,12 @@ class MetaOptimizer:
 
     Args:
         loss_fn: From `model(x)` and `y` of one task to a 0-d loss.
-        meta_lr: The rate of the outer Adam, which is `self.optimizer`.
-        inner_lr: The rate on a task. If it is left out, an `inner_rule` keeps its own.
+        meta_lr: The learning rate of the outer Adam, which is `self.optimizer`.
+        inner_lr: The learning rate on a task. If it is left out, an `inner_rule` keeps its own.
         method: `"maml"` differentiates through the inner steps, `"first_order"` takes the gradient at their end,
             and `"reptile"` moves towards their end.
         inner_rule: Any rule; each task starts it with fresh state. `None`: plain gradient descent.
-        learn_inner_lr: Learn a rate for each adapted tensor. They are `self.inner_lrs`, by name.
+        learn_inner_lr: Learn a learning rate for each adapted tensor. They are `self.inner_lrs`, by name.
         adapt_only: A test on a parameter's name. Those that fail it change only in the outer step.
         **options: Passed to `steepest.Adam`.
     """
@@ -131,13 +131,13 @@ class MetaOptimizer:
         return lambda *args, **kwargs: inner.forward(fitted, *args, **kwargs)[0]
 
     def state_dict(self) -> dict[str, Any]:
-        """The outer optimizer's state and the learned rates. The model's weights are its own to save."""
+        """The outer optimizer's state and the learned learning rates. The model's weights are its own to save."""
         rates = {name: rate.detach() for name, rate in self.inner_lrs.items()}
         return {"optimizer": self.optimizer.state_dict(), "inner_lrs": rates}
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take the outer optimizer's state and the learned rates. Load the model's weights yourself."""
+        """Take the outer optimizer's state and the learned learning rates. Load the model's weights yourself."""
         if missing := [key for key in ("optimizer", "inner_lrs") if key not in state_dict]:
             raise ValueError(f"this is not the checkpoint of a MetaOptimizer: it lacks {missing}")
         saved = state_dict["inner_lrs"]
@@ -174,7 +174,7 @@ def _at_rate(rule: Rule, lr: float) -> Rule:
     if "lr" not in defaults:
         raise ValueError(f"inner_lr would have no effect, because {type(rule).__name__} has no field lr")
     if (own := vars(rule)["lr"]) not in (lr, defaults["lr"]):
-        raise ValueError(f"inner_lr is {lr} but inner_rule has lr={own}: give the rate in one place")
+        raise ValueError(f"inner_lr is {lr} but inner_rule has lr={own}: give the learning rate in one place")
     return dataclasses.replace(rule, lr=lr)  # type: ignore[call-arg]
 
 

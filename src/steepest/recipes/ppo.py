@@ -48,7 +48,7 @@ class PPOOptimizer:
     Args:
         policy: The actor, with every parameter that the log-probabilities depend on.
         value: The critic. It may share parameters with `policy`, which are then stepped once, at `lr`.
-        value_lr: The rate of the critic's own parameters. `None`: `lr`.
+        value_lr: The learning rate of the critic's own parameters. `None`: `lr`.
         clip_range: How far from 1 the ratio of probabilities may go and still have a gradient.
         normalize_advantages: To mean 0 and deviation 1 in each minibatch of more than one sample.
         target_kl: A step is not taken if the KL from the old policy is above 1.5 times this.

@@ -82,7 +82,7 @@ class Adafactor(Rule):
         return param * (1 - rate * self.weight_decay)
 
     def _share(self, param: Value, step: Value) -> Value:
-        """A tensor's rate for each unit of `lr`."""
+        """A tensor's learning rate for each unit of `lr`."""
         is_torchs, lr, share = self.relative_step is None, ops.where(self.lr > 0, self.lr, 1), 1
         if is_torchs or self.relative_step:
             share = ops.minimum(1e-6 * step if self.warmup_init else lr, ops.rsqrt(step)) / lr

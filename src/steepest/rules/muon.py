@@ -162,7 +162,7 @@ class Muon(CautiousKeywords):
         return direction, {"momentum_buffer": buffer, **own}
 
     def _orthogonalized(self, momentum: Value, state: Slots) -> Update:
-        """The direction, and the new values of further slots."""
+        """Return the direction and any extra state."""
         return _directions[self.stacked](momentum, self._matrices), {}
 
     def check_shape(self, shape: Shape) -> None:

@@ -12,7 +12,7 @@ from steepest.trace.graph import Value
 
 @dataclass(frozen=True)
 class Prodigy(Rule):
-    """Adam that finds its own rate `d` (Mishchenko and Defazio, 2024), with the results of its authors' package.
+    """Adam that finds its own learning rate `d` (Mishchenko and Defazio, 2024), with the results of `prodigyopt`.
 
     `d` is a lower bound on the distance from the first weights `p0` to a solution. `lr` only scales it. It is
     found from every `slice_p`-th weight.
@@ -78,7 +78,7 @@ class Prodigy(Rule):
         return param * (1 - self.lr * self._taken(state, new) * self.weight_decay)
 
     def _unit_rate(self, state: Slots) -> Value:
-        """The rate for each unit of `lr`."""
+        """The learning rate for each unit of `lr`."""
         (beta1, beta2), k = self.betas, state["k"] + 1
         return state["d"] * ops.sqrt(1 - beta2**k) / (1 - beta1**k) if self.use_bias_correction else state["d"]
 

@@ -11,7 +11,7 @@ from steepest.trace.graph import Value
 
 @dataclass(frozen=True)
 class ScheduleFreeAdamW(Rule):
-    """Averaging in place of a decaying rate (Defazio et al., 2024). Not with BatchNorm, whose statistics lag.
+    """Averaging in place of a decaying learning rate (Defazio et al., 2024). Not with BatchNorm, whose statistics lag.
 
     The parameter is the paper's y, where gradients are taken. The average x is y + (1 - 1 / beta1) * (z - y).
     """

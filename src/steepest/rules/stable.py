@@ -53,9 +53,9 @@ class ADOPT(Moments):
 
 @dataclass(frozen=True)
 class StableAdamW(Moments):
-    """AdamW with a lower rate for a tensor whose gradient outgrows its second moment (Wortsman et al., 2023).
+    """AdamW with a lower learning rate for a tensor whose gradient outgrows its second moment (Wortsman et al., 2023).
 
-    The moments are kept with their bias corrected. With `max_lr`, the decay at that rate is `weight_decay` itself.
+    The moments are kept with their bias corrected. With `max_lr`, the decay at that `lr` is `weight_decay` itself.
     """
 
     betas: tuple[Value, Value] = (0.9, 0.99)
