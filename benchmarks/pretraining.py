@@ -10,13 +10,15 @@ Each finished run is saved to --results: stop at any time, and the same command 
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from benchmarks import runs, tuning
 from benchmarks.runs import BASELINE, Run
 from steepest.recipes import pretraining_optimizer
 
 RECIPE = "pretraining_optimizer"
 TUNED_WIDTH, TUNED_LR = 64, 0.023
-FIRST_CHOOSING_SEED, FIRST_REPORTED_SEED = 300, 1000
+FIRST_CHOOSING_SEED, FIRST_REPORTED_SEED = 300, 2000
 BUDGETS, FIRST_BUDGET = 40, 24  # the recipe takes a whole number of fortieths of AdamW's steps
 
 
@@ -71,6 +73,26 @@ def choose_steps(results, baseline, recipe, seeds):
     return at(high)
 
 
+def lengthened(results, baseline, recipe, seeds):
+    """The chosen run, and if that falls short on these seeds, longer ones until one does not."""
+    tried = [recipe]
+    while True:
+        results.complete([*baseline.on(seeds), *tried[-1].on(seeds)], f"{tried[-1].steps} steps on the reported seeds")
+        if results.loss(*tried[-1].on(seeds)) <= results.loss(*baseline.on(seeds)) or tried[-1].steps >= baseline.steps:
+            return tried
+        tried.append(recipe._replace(steps=tried[-1].steps + math.ceil(baseline.steps / 10)))
+
+
+def verdict(results, baseline, tried, times, seeds):
+    """Between two lengths it interpolates, since picking the shortest run that was lucky would flatter the recipe."""
+    target, last = results.loss(*baseline.on(seeds)), tried[-2:][::-1]
+    losses = [results.loss(*run.on(seeds)) for run in last]
+    if losses[0] > target:
+        return "The recipe did not reach AdamW's loss."
+    share = np.interp(target, losses, [run.steps for run in last]) * times[RECIPE] / (baseline.steps * times[BASELINE])
+    return f"The recipe reached AdamW's loss in {share:.0%} of its time."
+
+
 def search(results, count, seeds):
     """Tries as many settings of each, and returns a table of what each value adds to the loss."""
     rows = []
@@ -87,11 +109,11 @@ def search(results, count, seeds):
     return runs.markdown(["Optimizer", "Setting", "Value", "Adds to the loss"], rows)
 
 
-def table(results, both, times, seeds):
+def table(results, listed, times, seeds):
     rows = []
-    for run in both:
+    for run in listed:
         seconds, lr = run.steps * times[run.name], run.setting[0]
-        share = seconds / (both[0].steps * times[BASELINE])
+        share = seconds / (listed[0].steps * times[BASELINE])
         losses = runs.by_seed(results, run.on(seeds))
         rows.append([run.name, f"{lr:g}", str(run.steps), *losses, f"{1e3 * times[run.name]:.1f}", f"{share:.0%}"])
     heading = ["Optimizer", "Learning rate", "Steps", "Held-out loss by seed", "Mean", "ms a step", "Time"]
@@ -113,11 +135,11 @@ def main(argv=None):
     recipe = Run(RECIPE, Recipe(TUNED_LR), math.ceil(args.steps * FIRST_BUDGET / BUDGETS))
     if args.width != TUNED_WIDTH:
         baseline, recipe = tune_rates(results, [baseline, recipe], choosing)
-    both = baseline, choose_steps(results, baseline, recipe, choosing)
-    results.complete([each for run in both for each in run.on(reported)], "reported seeds")
-    times = runs.interleaved_step_times(results.setup, both)
-    print(table(results, both, times, reported))
-    return runs.plot(results, both, times, reported, args.plot)
+    tried = lengthened(results, baseline, choose_steps(results, baseline, recipe, choosing), reported)
+    times = runs.interleaved_step_times(results.setup, [baseline, tried[0]])
+    print(table(results, [baseline, *tried], times, reported), end="\n\n")
+    print(verdict(results, baseline, tried, times, reported))
+    return runs.plot(results, [baseline, tried[-1]], times, reported, args.plot)
 
 
 if __name__ == "__main__":

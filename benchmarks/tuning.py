@@ -46,7 +46,7 @@ class Setting(NamedTuple):
     iterations: int = 5
     adamw_momentum: float = 0.75
     variant: str = "cautious_weight_decay"
-    split: int = 1  # the matrices in the projection to queries, keys and values
+    split: int = 3  # the matrices in the projection to queries, keys and values
     momentum_warmup: bool = False
     normuon: bool = False
 

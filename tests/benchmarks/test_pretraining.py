@@ -16,7 +16,7 @@ def report(tmp_path, capsys, monkeypatch, loss, *arguments):
     monkeypatch.setattr(runs, "plot", lambda *_: None)
     (tmp_path / "text.txt").write_text(TEXT)
     pretraining.main([str(tmp_path / "text.txt"), "--results", str(tmp_path / "runs.json"), "--jobs", "1", *arguments])
-    return [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
+    return [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[2:] if line]
 
 
 @pytest.mark.parametrize(("share", "steps"), [(0.01, 25), (0.41, 425), (0.6, 600), (0.74, 750), (2, 1000)])
@@ -25,9 +25,19 @@ def test_the_reported_seeds_choose_neither_learning_rates_nor_steps(share, steps
         best, worth = (0.002, run.steps) if run.name == BASELINE else (0.023, run.steps / share)
         return 9.0 if run.seed >= pretraining.FIRST_REPORTED_SEED else abs(math.log2(run.setting[0] / best)) + 1 / worth
 
-    adamw, recipe = report(tmp_path, capsys, monkeypatch, loss, "--width", "256")
+    adamw, recipe, _ = report(tmp_path, capsys, monkeypatch, loss, "--width", "256")
     assert (adamw[1:3], recipe[1:3]) == (["0.002", "1000"], ["0.023", str(steps)])
     assert (recipe[4], recipe[-1]) == ("9.000", f"{1.2 * steps / 1000:.0%}")
+
+
+def test_a_budget_that_falls_short_on_the_reported_seeds_is_shown_and_the_true_time_too(tmp_path, capsys, monkeypatch):
+    def loss(run):
+        needed = 1000 if run.name == BASELINE else 750 if run.seed >= pretraining.FIRST_REPORTED_SEED else 600
+        return 2 + (needed - run.steps) / 1000
+
+    *rows, (verdict,) = report(tmp_path, capsys, monkeypatch, loss)
+    assert [row[2] for row in rows] == ["1000", "600", "700", "800"]
+    assert "in 90% of its time" in verdict
 
 
 def test_the_search_finds_known_effects_beside_those_of_the_seeds(tmp_path, capsys, monkeypatch):

@@ -52,7 +52,7 @@ def test_options_that_the_constructor_asked_for_stay_on(backend, off):
 @pytest.mark.parametrize(
     "option", [{"rounding": "compensated"}, {"rounding": "nearest"}, {"ema_decay": 0.0}, {"fused": True}], ids=str
 )
-def test_so_does_any_other_option_and_one_that_only_a_group_asked_for(option):
+def test_any_option_stays_on_even_if_only_a_group_asked_for_it(option):
     first, second = make_params()
     optimizer = steepest.AdamW([{"params": [first]} | option, {"params": [second]}])
     plain = steepest.AdamW([{"params": [param]} for param in make_params()])

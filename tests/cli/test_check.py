@@ -37,7 +37,7 @@ def test_a_wrong_kernel_is_named_and_the_status_is_1(capsys, monkeypatch):
 
 
 @pytest.mark.usefixtures("two_cases")
-def test_so_is_one_that_raises(capsys, monkeypatch):
+def test_a_case_that_raises_is_named_too(capsys, monkeypatch):
     monkeypatch.delitem(arithmetic._CONVERSIONS, "to_float")
     assert main(["check"]) == 1
     assert "FAILED: KeyError" in capsys.readouterr().out

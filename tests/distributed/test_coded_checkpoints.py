@@ -153,7 +153,7 @@ def test_a_partial_load_of_another_format_is_caught(saved, loader, size, flat, h
     anywhere(size, load_partly, tmp_path, loader, flat, has_stepped)
 
 
-def test_so_is_one_of_a_run_of_torchs_class(tmp_path):
+def test_a_partial_load_of_a_run_of_torchs_class_is_caught(tmp_path):
     model = make_model()
     go(model, theirs := torch.optim.AdamW(model.parameters()), range(3))
     dcp.save(state_of(model, theirs), checkpoint_id=tmp_path / "run")

@@ -74,14 +74,14 @@ def test_any_cut_holds_whichever_back_end_each_rank_has_and_whichever_gradients_
 
 @NAMES
 @on_ranks(4)
-def test_so_it_does_on_a_mesh_of_two_dimensions(name):
+def test_any_cut_holds_on_a_mesh_of_two_dimensions(name):
     cuts = [Replicate(), Shard(0)], [Shard(0), Replicate()], [Shard(0), Shard(1)], [Shard(1), Shard(1)]
     follows_one_process(name, square(), [((size, size), cut) for cut in cuts for size in (1, 5, 6, 7, 7)])
 
 
 @pytest.mark.parametrize(("name", "keys"), [("Muon", {"split": 2}), ("NorMuon", {"split": 2}), ("SOAP", {})])
 @on_ranks(3)
-def test_so_it_does_for_stacks(name, keys):
+def test_any_cut_holds_for_stacked_matrices(name, keys):
     layouts = [((count, 4, 4), [Shard(dim)]) for count in (2, 4) for dim in range(3)]
     follows_one_process(name, line(), layouts, keys | {"stacked": True})
 

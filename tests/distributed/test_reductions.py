@@ -100,7 +100,7 @@ def test_every_kind_of_reduction_holds_along_any_cut_whichever_back_end_each_ran
 
 
 @on_ranks(4)
-def test_so_it_does_on_a_mesh_of_two_dimensions():
+def test_every_reduction_holds_on_a_mesh_of_two_dimensions():
     layouts = [[Shard(0), Shard(1)], [Replicate(), Shard(0)], [Shard(1), Shard(2)], [Shard(1), Shard(1)]]
     follows_formula(square(), layouts, "auto")
 
@@ -210,7 +210,7 @@ def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(name, flat,
 
 @pytest.mark.parametrize("name", ["Prodigy", "Adafactor"])
 @on_ranks(2)
-def test_so_does_a_full_state_dict_that_rank_0_broadcasts(name):
+def test_a_full_state_dict_that_rank_0_broadcasts_resumes(name):
     saving, loading = started(name, 0), started(name, 1)
     go(*saving, range(3))
     model, state = get_state_dict(*saving, options=StateDictOptions(full_state_dict=True, cpu_offload=True))

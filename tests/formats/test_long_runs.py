@@ -39,14 +39,14 @@ def test_a_new_optimizer_for_each_round_draws_new_noise(backend, spread):
     assert_binomial(moves, rounds * steps, lr / PLACE)
 
 
-def test_so_it_does_for_the_decay_of_weights_whose_own_gradient_is_zero(backend):
+def test_each_round_draws_new_noise_for_the_decay_of_weights_with_a_zero_gradient(backend):
     unused = torch.arange(SIZE) % 3 == 0
     gradient = lambda: 1e-6 * torch.randn(SIZE).masked_fill(unused, 0)  # noqa: E731
     moves = moves_in_rounds(backend, 16, 1, gradient, lr=1e-3, weight_decay=1.0)
     assert_binomial(moves[unused], 16, 1.5e-3 / PLACE)
 
 
-def test_so_it_does_for_the_one_row_that_has_a_gradient(backend):
+def test_each_round_draws_new_noise_for_the_one_row_that_has_a_gradient(backend):
     moves = moves_in_rounds(backend, 16, 1, lambda: (1 + 0.3 * torch.randn(SIZE)) * (torch.arange(SIZE) < 250), lr=2e-3)
     assert moves[:250].var().item() == pytest.approx(16 * 0.256 * 0.744, rel=0.35)
 

@@ -70,12 +70,12 @@ def test_any_dense_layout_is_fused(kernel, dtype, state_dtype, layout):
         ((7, 9, 11, 13, 15), (4, 1, 3, 0, 2)),
     ],
 )
-def test_so_it_is_over_several_chunks(shape, order):
+def test_any_layout_is_fused_over_several_chunks(shape, order):
     assert_as_row_major(lambda params: steepest.AdamW(params, state_dtype=torch.int4), shape, order)
 
 
 @pytest.mark.parametrize("case", EVERY, ids=str)
-def test_so_it_is_for_every_optimizer(case):
+def test_any_layout_is_fused_for_every_optimizer(case):
     turned, plain = (
         run(lambda params: case.ours(params, state_dtype=torch.int8), (24, 20, 3, 3), order)
         for order in (CHANNELS_LAST, (0, 1, 2, 3))
@@ -97,7 +97,7 @@ class Scaled(steepest.Rule):
         return param - mean / (rows + columns), {"mean": mean, "rows": rows, "columns": columns}
 
 
-def test_so_it_is_with_reductions_along_each_axis(kernel):
+def test_any_layout_is_fused_with_reductions_along_each_axis(kernel):
     def make(backend):
         return lambda params: steepest.Optimizer(params, Scaled(), state_dtype=torch.int4, backend=backend)
 

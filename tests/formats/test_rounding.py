@@ -45,7 +45,7 @@ def test_updates_under_half_a_last_place_add_up_without_bias(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-def test_rounding_to_nearest_loses_them(backend, dtype):
+def test_rounding_to_nearest_loses_small_updates(backend, dtype):
     param = filled(backend, 1.5, dtype, size=100)
     nudge(steepest.SGD([param], rounding="nearest", backend=backend.name), param, torch.finfo(dtype).eps / 8, steps=8)
     assert (param == 1.5).all()

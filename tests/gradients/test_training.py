@@ -224,3 +224,14 @@ def test_the_model_keeps_no_optimizer_alive_and_loses_its_hooks_with_it():
 def test_what_it_cannot_do_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         steepest.AdamW(Tied(), **options)
+
+
+def test_a_second_optimizer_without_the_option_names_the_first_as_the_cause_of_its_slow_step():
+    (param,) = make_params(shapes=[(65, 65)])
+    first, second = steepest.SGD([param], **INT8), steepest.SGD([param], lr=1.0)
+    arrive(param, torch.randn_like(param))
+    expected = param.detach() - param.grad.clone()
+    with pytest.warns(UserWarning, match="another optimizer holds its gradient in 8 bits"):
+        second.step()
+    torch.testing.assert_close(param.detach(), expected)
+    del first

@@ -47,7 +47,7 @@ def test_every_optimizer_steps_as_after_clipping_and_dropping_by_hand(quick_back
 
 
 @pytest.mark.parametrize("name", ["AdamW", "Prodigy", "Muon"])
-def test_so_it_does_from_a_first_step_that_leaves_one_out(backend, name):
+def test_clipping_by_tensor_is_right_when_the_first_step_skips_a_tensor(backend, name):
     params = make_params(backend.device, torch.float64, [(6, 6)] * 2)
     assert_as_by_hand(getattr(steepest, name), backend.name, params, [(1, math.nan), (1, 1), (0.1, 1)])
 
@@ -60,7 +60,7 @@ def test_so_it_does_from_a_first_step_that_leaves_one_out(backend, name):
         max_size=4,
     )
 )
-def test_so_it_does_for_any_sizes_and_dtypes(quick_backend, kinds):
+def test_clipping_by_tensor_is_right_for_any_sizes_and_dtypes(quick_backend, kinds):
     params = [make_params(quick_backend.device, dtype, [(size,)])[0] for size, dtype in kinds]
     make = lambda params, **options: steepest.SGD(params, lr=1.0, **options)  # noqa: E731
     assert_as_by_hand(make, quick_backend.name, params, [[0.1] * len(params), [1.0] * len(params)])

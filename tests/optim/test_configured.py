@@ -25,7 +25,7 @@ def test_every_class_takes_its_arguments_as_text(case):
     assert settings_of(cls(make_params(shapes=SHAPES), texts.pop("lr"), **texts)) == expected
 
 
-def test_so_does_a_group_whose_other_keys_stay_text():
+def test_a_group_takes_settings_as_text_and_its_other_keys_stay_text():
     group = {"params": make_params(), "lr": "1e-4", "betas": ["0.5", 0.6], "state_dtype": "int8", "name": "1"}
     settings = settings_of(steepest.AdamW([group | {"amsgrad": "false", "lazy": "on"}], amsgrad=True))
     expected = {"lr": 1e-4, "betas": (0.5, 0.6), "state_dtype": torch.int8, "name": "1", "amsgrad": False, "lazy": True}

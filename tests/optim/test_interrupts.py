@@ -59,13 +59,13 @@ def test_ctrl_c_leaves_each_tensor_wholly_before_or_after_the_step_of_any_optimi
     assert_each_tensor_is_stepped_or_not(steady(case, name, max_grad_norm=1.0, ema_decay=0.9), stride)
 
 
-def test_so_does_another_handlers_exception_at_every_line_of_a_step_over_whole_tensors():
+def test_another_handlers_exception_leaves_no_tensor_half_stepped_by_a_whole_function():
     assert_each_tensor_is_stepped_or_not(steady(Case("Adafactor", {}), "llvm"), 1, SystemExit)
 
 
 @pytest.mark.filterwarnings("ignore:.*lazy=True is the fast way")
 @pytest.mark.parametrize("options", [{}, {"rowwise": True}, {"weight_decay": 0.1}], ids=str)
-def test_so_does_one_in_a_sparse_step(options):
+def test_an_interrupt_leaves_no_tensor_half_stepped_in_a_sparse_step(options):
     optimizer = steady(Case("Adagrad", options), "auto")
     for param in optimizer.param_groups[0]["params"]:
         param.grad = param.grad.tril().to_sparse()

@@ -65,7 +65,7 @@ def test_a_released_checkpoint_resumes_exactly_and_the_user_is_told():
     torch.testing.assert_close(run[0].state_dict(), saved["weights"], rtol=1e-10, atol=1e-10)
 
 
-def test_so_does_a_distributed_one_through_one_file(tmp_path):
+def test_a_released_distributed_checkpoint_resumes_through_one_file(tmp_path):
     saved, old, new = torch.load(RELEASED), start(), start()
     with pytest.warns(UserWarning, match=TOLD):
         load(old, saved["states"])

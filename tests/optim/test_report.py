@@ -94,7 +94,7 @@ def test_each_gradient_has_its_own_norm(scale, backend):
     assert_close(torch.stack(list(report.grad_norms.values())).norm(), report.grad_norm)
 
 
-def test_they_belong_to_their_parameters_where_muon_reorders_them():
+def test_gradient_norms_belong_to_their_parameters_where_muon_reorders_them():
     model = torch.nn.Sequential(torch.nn.Embedding(5, 4), torch.nn.Linear(4, 4), torch.nn.Linear(4, 3))
     optimizer = steepest.Muon(steepest.roles(model, {"0.*": {"decay": False}}), skip_nonfinite=True)
     train(optimizer, [0])

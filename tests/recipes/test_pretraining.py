@@ -53,7 +53,8 @@ def test_matches_the_recipe_written_out_with_torch():
         nn.utils.clip_grad_norm_(peer.parameters(), 1.0)
         for param, momentum in momenta.items():
             momentum.lerp_(param.grad, 0.15)
-            update = 0.2 * math.sqrt(max(param.shape)) * orthogonalized(param.grad.lerp(momentum, 0.85))
+            parts = param.grad.lerp(momentum, 0.85).chunk(3 if len(param) == 3 * WIDTH else 1)
+            update = torch.cat([0.2 * math.sqrt(max(part.shape)) * orthogonalized(part) for part in parts])
             param -= 2 * adamw.param_groups[0]["lr"] * (update + 0.2 * param * (update * param >= 0))
         adamw.step()
         schedule.step()
@@ -69,6 +70,17 @@ def test_a_table_that_is_the_head_too_keeps_the_heads_learning_rate(tied, scale)
     assert peak_rates(pretraining_optimizer(model.model, LR, 10)[0])["embed_tokens.weight"] == LR  # it has no head
 
 
+def test_only_fused_attention_with_three_equal_parts_is_split():
+    def split(model):
+        groups = pretraining_optimizer(model, LR, 10)[0].param_groups
+        return {name.split(".")[-2] for group in groups if group.get("split") == 3 for name in group["param_names"]}
+
+    sizes = {"vocab_size": 9, "hidden_size": WIDTH, "num_hidden_layers": 2, "num_attention_heads": 2}
+    assert split(transformers.GPT2LMHeadModel(transformers.GPT2Config(n_inner=3 * WIDTH, **sizes))) == {"c_attn"}
+    grouped = transformers.Phi3Config(num_key_value_heads=1, intermediate_size=24, pad_token_id=0, **sizes)
+    assert split(transformers.Phi3ForCausalLM(grouped)) == set()
+
+
 def test_a_tied_table_keeps_it_beside_another_head():
     model = make_model()
     model.head.weight, model.value = model.tokens.weight, nn.Linear(WIDTH, 1)
@@ -77,14 +89,14 @@ def test_a_tied_table_keeps_it_beside_another_head():
 
 
 def test_options_override_the_recipes_also_as_text():
-    overrides = {"*.query_key_value.weight": {"split": 3}, "positions.weight": {"decay": False}}
+    overrides = {"*.query_key_value.weight": {"split": 6}, "positions.weight": {"decay": False}}
     optimizer, scheduler = pretraining_optimizer(
         make_model(), "1e-2", "10", warmup_steps=0, embedding_scale="2", overrides=overrides, momentum="0.9"
     )
     groups = {name: group for group in optimizer.param_groups for name in group["param_names"]}
     assert scheduler.get_last_lr() == [0.02, 0.01, 0.02, 0.02, 0.02]
     assert [groups[f"{name}.weight"]["weight_decay"] for name in ("tokens", "positions")] == [0.1, 0]
-    assert [groups["blocks.0.query_key_value.weight"][key] for key in ("split", "momentum")] == [3, 0.9]
+    assert [groups["blocks.0.query_key_value.weight"][key] for key in ("split", "momentum")] == [6, 0.9]
 
 
 @pytest.mark.parametrize(

@@ -332,6 +332,22 @@ def test_gpt2_is_stepped_as_if_it_had_linear_layers_and_resumes(name):
     assert_close([weight.mT for weight in hidden], linear, **TIGHT)
 
 
+@BOTH
+def test_a_split_of_gpt2s_attention_counts_its_columns(name):
+    import transformers
+
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=2, n_head=2))
+    fused = model.transformer.h[0].attn.c_attn.weight
+    parts = [part.contiguous() for part in fused.detach().mT.chunk(3)]
+    ours = getattr(steepest, name)(steepest.roles(model, {"*.c_attn.weight": {"split": 3}}), lr=0.1)
+    ours.load_state_dict(ours.state_dict())
+    set_grads([fused], 0)
+    for part, grad in zip(parts, fused.grad.mT.chunk(3), strict=True):
+        part.grad = grad.contiguous()
+    ours.step(), getattr(steepest, name)(parts, lr=0.1).step()
+    assert_close(fused.mT, torch.cat(parts), **TIGHT)
+
+
 def test_normuon_resumes_with_stacks_in_a_model():
     train(first := steepest.NorMuon(Mixture()), [0])
     second = steepest.NorMuon(Mixture())

@@ -43,7 +43,7 @@ def test_any_shape_and_number_of_steps_gives_the_polynomial(coefficients, rows, 
 
 
 @pytest.mark.parametrize("shape", [(385, 385), (389, 800), (1200, 577)])
-def test_so_do_symmetric_products_in_uneven_strips(shape):
+def test_symmetric_products_in_uneven_strips_give_the_polynomial(shape):
     assert error(torch.randn(shape, dtype=torch.float64)) < 1e-10
 
 

@@ -54,7 +54,7 @@ def test_the_estimate_is_its_authors_while_gradients_come_and_go(backend):
 
 
 @pytest.mark.parametrize("safeguard_warmup", [False, True])
-def test_so_it_is_under_a_warm_up_from_zero_with_a_group_at_rate_zero(quick_backend, safeguard_warmup):
+def test_the_estimate_is_its_authors_under_a_warm_up_with_a_group_at_lr_zero(quick_backend, safeguard_warmup):
     def groups(params):
         return [{"params": params[:1], "lr": 0.0}, {"params": params[1:2], "weight_decay": 0.1}, {"params": params[2:]}]
 

@@ -81,7 +81,7 @@ def test_rows_and_columns_may_cross_chunks(quick_backend, shape, order):
     assert_follows_formula(EVERY_AXIS, [shape, shape], order, torch.float64, quick_backend)
 
 
-def test_they_may_on_a_gpu_too(kernel):
+def test_rows_and_columns_may_cross_chunks_on_a_gpu(kernel):
     assert_follows_formula(EVERY_AXIS, [(70, 67)], (1, 0), torch.float64, kernel, steps=1)
 
 

@@ -80,7 +80,7 @@ def test_whole_functions_mix_with_reductions_and_slots_of_any_shape(backend, tra
 
 
 @pytest.mark.parametrize("differentiable", [False, True])
-def test_so_they_do_in_the_functional_form(differentiable):
+def test_whole_functions_mix_with_reductions_in_the_functional_form(differentiable):
     params, grads = doubles(), [param.detach().cos() for param in doubles()]
     new, state = params, functional.init(OneSided(), params)
     for _ in range(2):

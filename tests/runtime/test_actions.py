@@ -33,7 +33,7 @@ def test_a_steady_step_makes_few_python_calls(name, most):
     assert python_calls(optimizer.step) <= most
 
 
-def test_so_does_a_rowwise_one_and_other_numbers_of_rows_need_few_lists():
+def test_a_rowwise_step_makes_few_python_calls_and_other_numbers_of_rows_need_few_lists():
     (table,) = make_params(shapes=[(1000, 8)])
     optimizer = steepest.Adagrad([table], rowwise=True)
     with mock.patch.object(actions.Actions, "__init__", autospec=True, side_effect=actions.Actions.__init__) as made:

@@ -122,7 +122,7 @@ def read(
     format_1.upgrade_averages(saved_groups, saved_states)
     pairs = matching.match(saved_groups, own)
     groups = [_merge(mine, theirs, layout.algorithm, requested) for mine, (theirs, _) in zip(own, pairs, strict=True)]
-    check_groups(layout.algorithm, groups)
+    check_groups(layout.algorithm, layout.as_stepped(groups))
     pipelines, keys = layout.pipelines(groups), [key for _, keys in pairs for key in keys]
     states: dict[Any, Any] = defaultdict(dict)
     for (name, index, param), key in zip(named_params(groups), keys, strict=True):

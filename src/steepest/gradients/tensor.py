@@ -25,6 +25,9 @@ class QuantizedGrad(torch.Tensor):
     """
 
     store: Store
+    unfused_because = (  # for a step that does not expect codes
+        "another optimizer holds its gradient in 8 bits: delete that one, or give this one grad_dtype=torch.int8 too"
+    )
     __torch_function__ = subclasses.no_torch_function
 
     @staticmethod

@@ -189,7 +189,7 @@ class Optimizer(Evaluation, Monitored):
         for group in groups:
             algorithm.settle(group, self.defaults, is_edited=True)
         if not all(origin.FORMAT in group and group.keys() >= self.defaults.keys() for group in groups):
-            check_groups(algorithm, [self.defaults | group for group in groups])
+            check_groups(algorithm, self._as_stepped([self.defaults | group for group in groups]))
             for group in groups:
                 group.update(self.defaults | group | origin.stamp(algorithm, self.defaults | group))
                 if learning_rates.RELATIVE not in group:
@@ -211,7 +211,7 @@ class Optimizer(Evaluation, Monitored):
             if any(map(sharding.is_flattened, param_group["params"])):
                 clipping = clipping_of(algorithm.rule, [param_group])
                 fsdp.check_shapes(param_group["params"], pipeline_of(algorithm, param_group, clipping))
-            check_groups(algorithm, [param_group])
+            check_groups(algorithm, self._as_stepped([param_group]))
             warn_of_typos(algorithm.of(param_group), param_group, self.defaults)
             if len(self.param_groups) > 1:
                 clipping_of(algorithm.rule, [self.defaults | self.param_groups[0], param_group])

@@ -1,6 +1,8 @@
 """Training a transformer from scratch."""
 
+import glob
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -17,6 +19,7 @@ from steepest.settings.options import Group
 from steepest.settings.parsing import takes_text
 
 _HIDDEN_SCALE = 2  # AdamW's updates have a root mean square near 0.4 at such a momentum, and Muon matches 0.2
+_FUSED_ATTENTION = re.compile("qkv|query_key_value|in_proj_weight|c_attn", re.IGNORECASE)
 _SETTING: Group = {  # found by benchmarks/pretraining.py
     "momentum": 0.85,
     "ns_coefficients": "polar_express",
@@ -58,7 +61,7 @@ def pretraining_optimizer(
     if embedding_scale is not None:
         checks.require(lambda scale: 0 < scale < math.inf, "above 0 and finite", embedding_scale=embedding_scale)
     schedule = schedules.warmup_linear(total_steps // 10 if warmup_steps is None else warmup_steps, total_steps)
-    reading = roles(model, overrides)
+    reading = Roles(model, _attention_splits(roles(model, overrides)) | dict(overrides or {}))
     tables = _input_tables(model, reading)
     groups, by_setting = muon_groups.of_roles(reading, without=tables), defaultdict(list)
     for name, table in tables.items():
@@ -70,6 +73,12 @@ def pretraining_optimizer(
     options = _SETTING | {"adamw_lr": lr} | options
     optimizer = Muon(groups, _HIDDEN_SCALE * lr, weight_decay, max_grad_norm=max_grad_norm, **options)
     return optimizer, LambdaLR(optimizer, schedule)
+
+
+def _attention_splits(reading: Roles) -> dict[str, Mapping[str, Any]]:
+    """Overrides with which a fused layer's queries, keys and values are each orthogonalised alone."""
+    fused = {name: role for name, role in reading.items() if role.role == "hidden" and _FUSED_ATTENTION.search(name)}
+    return {glob.escape(name): {"split": 3} for name, role in fused.items() if max(role.shape) == 3 * min(role.shape)}
 
 
 def _input_tables(model: nn.Module, reading: Roles) -> dict[str, nn.Parameter]:

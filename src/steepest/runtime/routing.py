@@ -75,6 +75,8 @@ def route(operands: Operands, backend: str, pipeline: Pipeline | None = None, is
     if grad.is_sparse:
         return Route("torch", "the gradient is sparse")
     if len(plain) < len(tensors):
+        if reason := getattr(grad, "unfused_because", None):
+            return Route("torch", reason, expected=False)
         return Route("torch", "a tensor is not plain memory (a subclass, meta or lazily conjugated)", param.is_meta)
     if not all(map(torch.Tensor.is_contiguous, tensors)) and (problem := _layout_problem(operands, table)):
         return Route("torch", problem, expected=False)
