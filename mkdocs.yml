@@ -23,38 +23,59 @@ plugins:
             filters: ["!^_"]
 nav:
   - index.md
-  - Using it:
-      - optimizers.md
-      - moving-from-torch.md
-      - choosing.md
-      - modern.md
-      - wrappers.md
-      - groups.md
-      - roles.md
-      - averaging.md
-      - sparse.md
-      - memory.md
-      - checkpoints.md
-      - divergence.md
-  - In a training setup:
-      - configuration.md
-      - trainers.md
-      - distributed.md
-      - machines.md
-      - gpu.md
-      - performance.md
-  - Going further:
-      - functional.md
-      - own-optimizer.md
-      - architecture.md
+  - Start:
+      - start/install.md
+      - start/from-torch.md
+      - start/from-other-libraries.md
+      - start/first-rule.md
+  - Guides:
+      - guides/choosing.md
+      - guides/clipping.md
+      - guides/learning-rates.md
+      - guides/averaging.md
+      - guides/memory.md
+      - guides/embeddings.md
+      - guides/checkpoints.md
+      - guides/distributed.md
+      - guides/trainers.md
+      - guides/divergence.md
+  - Extend:
+      - extend/rules.md
+      - extend/wrappers.md
+      - extend/functional.md
   - Recipes:
-      - bert.md
-      - gan.md
-      - ppo.md
-      - meta-learning.md
+      - recipes/pretraining.md
+      - recipes/bert.md
+      - recipes/gan.md
+      - recipes/ppo.md
+      - recipes/meta-learning.md
   - Reference:
-      - reference/steepest.md
-      - reference/rules.md
-      - reference/functional.md
-      - reference/recipes.md
-      - reference/integrations.md
+      - API:
+          - reference/api/steepest.md
+          - reference/api/rules.md
+          - reference/api/functional.md
+          - reference/api/recipes.md
+          - reference/api/integrations.md
+      - reference/compatibility.md
+      - reference/differences.md
+      - reference/formats.md
+      - reference/benchmarks.md
+      - reference/comparison.md
+      - reference/platforms.md
+      - Details:
+          - reference/optimizers.md
+          - reference/options.md
+          - reference/wrappers.md
+          - reference/roles.md
+          - reference/low-precision.md
+          - reference/step-in-backward.md
+          - reference/sparse.md
+          - reference/loading.md
+          - reference/distributed.md
+          - reference/trainers.md
+          - reference/configuration.md
+  - Internals:
+      - internals/architecture.md
+      - internals/backends.md
+      - internals/gpu.md
+      - internals/source.md

@@ -1,4 +1,4 @@
-"""Helpers for the tests of low precision: the stored format as docs/memory.md gives it, and a gauge of memory."""
+"""Helpers for the tests of low precision: the stored format as the manual gives it, and a gauge of memory."""
 
 from itertools import accumulate
 

@@ -27,6 +27,10 @@ class Row(NamedTuple):
     coupled: bool = False
     """Whether one parameter's step depends on the others'. Its paper then takes all the weights as one vector."""
     sparse: bool = False
+    lazy: bool = True
+    """Whether, if it is elementwise, it can leave unused rows out."""
+    direction: bool = True
+    """Whether its step is the learning rate times a direction, which some wrappers need."""
     differentiable: bool = True
     vectors: bool = True
     """Whether the rule by itself takes tensors of fewer than two dimensions."""
@@ -49,8 +53,8 @@ TABLE = {
     "NAdam": Row([{}, _MOMENTS | _DECAY | {"momentum_decay": 0.5}, _DECOUPLED]),
     "RAdam": Row([{}, _MOMENTS | _DECAY, _DECOUPLED], rate=0.1),
     "RMSprop": Row([{}, {"alpha": 0.8, "eps": 0.01, "momentum": 0.7, "centered": True} | _DECAY]),
-    "Rprop": Row([{}, {"etas": (0.3, 1.6), "step_sizes": (0.01, 0.3), "maximize": True}]),
-    "ASGD": Row([{}, {"lambd": 0.1, "alpha": 0.6, "t0": 5} | _DECAY], rate=0.1),
+    "Rprop": Row([{}, {"etas": (0.3, 1.6), "step_sizes": (0.01, 0.3), "maximize": True}], direction=False),
+    "ASGD": Row([{}, {"lambd": 0.1, "alpha": 0.6, "t0": 5} | _DECAY], rate=0.1, direction=False),
     "SparseAdam": Row(  # torch's takes no dense gradient
         [{}, _MOMENTS | {"maximize": True}], papers.sparse_adam, bad={"betas": [(1.0, 0.9)], "eps": [-1]}, sparse=True
     ),
@@ -76,6 +80,8 @@ TABLE = {
         papers.schedule_free,
         peer="schedulefree.AdamWScheduleFree",
         bad={"betas": [(0.0, 0.9), (0.9, 1.0)], "warmup_steps": [-1], "r": [-1], "weight_lr_power": [-1]},
+        lazy=False,
+        direction=False,
     ),
     "LAMB": Row(
         [{}, _MOMENTS | {"weight_decay": 0.1}],

@@ -16,10 +16,12 @@ import pytest
 import torch
 import transformers
 
+from steepest.cli.arguments import main
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
-GPU, RANKS = "# Needs a GPU", "# Needs several ranks"
+GPU, FILE = "# Needs a GPU", re.compile(r"# (\w+\.(?:py|yaml))")
 SHORTER = {  # what is added to a command, so that it ends soon
     "examples/finetune.py": "--model encoder",
     "examples/gan.py": "--steps 2",
@@ -28,6 +30,7 @@ SHORTER = {  # what is added to a command, so that it ends soon
     "examples/word2vec.py": "--steps 2",
     "benchmarks/precision.py": "--steps 2",
     "benchmarks.compare": "--steps 2 --width 4 --batch 2 --trials 1 --seeds 1 --jobs 1 --optimizers Lion",
+    "benchmarks.pretraining": "--steps 4 --width 4 --batch 2 --choosing-seeds 1 --seeds 1 --jobs 1",
 }
 
 
@@ -71,6 +74,10 @@ def run_command(line, monkeypatch):
         subprocess.run(
             [*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True, env={"PATH": os.environ["PATH"]}
         )
+    elif words[0] == "torchrun":
+        subprocess.run([sys.executable, "-m", "torch.distributed.run", *words[1:]], check=True, timeout=300)
+    elif words[:3] == ["python", "-m", "steepest"]:
+        assert main(words[3:]) == 0
     elif words != ["pip", "install", "."]:
         assert words[0] == "python"
         is_module = words[1] == "-m"
@@ -86,7 +93,7 @@ def run_command(line, monkeypatch):
 @pytest.mark.filterwarnings(
     "ignore:::lightning", "ignore:.*found in sys.modules", "ignore:torch.distributed is disabled"
 )
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: str(page.relative_to(ROOT)))
 def test_code_runs_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module, ran = types.ModuleType("page"), 0
@@ -94,16 +101,27 @@ def test_code_runs_in_order(page, tmp_path, monkeypatch):
     for language, text in code_of(page):
         first = text.strip().partition("\n")[0]
         assert language in ("python", "sh", "yaml")
-        if first == RANKS or (first == GPU and not torch.cuda.is_available()):
-            ast.parse(text) if language == "python" else shlex.split(text, comments=True)
+        if first == GPU and not torch.cuda.is_available():
+            ast.parse(text)
             continue
         ran += 1
-        if language == "python":
+        if file := FILE.fullmatch(first):  # a later block uses it
+            Path(file[1]).write_text(text)
+        elif language == "python":
             exec(compile(text, str(page), "exec"), vars(module))
-        elif language == "yaml":  # a later block reads the file that its first line names
-            Path(first.removeprefix("# ")).write_text(text)
         else:
             for line in text.replace("\\\n", " ").strip().splitlines():
                 run_command(line, monkeypatch)
     if not ran:
-        pytest.skip("all of its code needs a GPU or several ranks")
+        pytest.skip("all of its code needs a GPU")
+
+
+def test_the_start_and_the_guides_stay_short():
+    pages = [page for page in PAGES if page.parent.name in ("start", "guides")]
+    assert 0 < sum(len(page.read_text(encoding="utf-8").split()) for page in pages) < 9000
+
+
+def test_the_links_of_the_readme_and_the_changelog_lead_to_files():
+    for name in "README.md", "CHANGELOG.md":
+        for target in re.findall(r"\]\(([^)#]+)", (ROOT / name).read_text(encoding="utf-8")):
+            assert (ROOT / target).exists(), name

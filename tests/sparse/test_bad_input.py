@@ -38,7 +38,7 @@ def test_an_index_outside_the_table_is_an_error(options, indices):
     assert_identical(snapshot(optimizer), before)
 
 
-def test_so_it_is_in_the_pure_function():
+def test_an_index_outside_the_table_is_an_error_in_the_pure_function():
     rule, params = steepest.rules.SGD(), {"items": table()}
     grads = {"items": sparse([ROWS], torch.ones(1, 7), params["items"])}
     with pytest.raises(IndexError, match="items"):

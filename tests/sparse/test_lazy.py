@@ -26,7 +26,7 @@ def assert_lazy(make, backend, start=table, **which):
     assert_close(found, expected, check_device=False, **FLOAT64_ROUNDING)
 
 
-@pytest.mark.parametrize("case", [case for case in ELEMENTWISE if case.name != "ScheduleFreeAdamW"], ids=str)
+@pytest.mark.parametrize("case", [case for case in ELEMENTWISE if case.row.lazy], ids=str)
 @pytest.mark.slow_in_interpreter
 def test_every_elementwise_rule(case, backend):
     assert_lazy(lambda params, **options: case.ours(params, **OPTIONS, **options), backend)

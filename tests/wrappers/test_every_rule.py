@@ -24,7 +24,7 @@ WRAPPERS = {
     "schedule_free": wrappers.ScheduleFree(momentum=0.7),
     "langevin": wrappers.Langevin(temperature=0.01, seed=5),
 }
-WITHOUT_DIRECTION = {"ASGD", "Rprop", "ScheduleFreeAdamW"}
+WITHOUT_DIRECTION = {name for name, row in TABLE.items() if not row.direction}
 PENALIZED = {"SGD", "Adagrad", "Adadelta", "Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "LARS", "ADOPT", "SparseAdam"}
 REFUSED = {
     "cautious": WITHOUT_DIRECTION,
