@@ -102,6 +102,7 @@ def main():
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         train(args, device)
+        dist.barrier()  # without it, gloo may abort at exit
     finally:
         dist.destroy_process_group()
 
