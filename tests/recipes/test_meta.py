@@ -325,7 +325,7 @@ def test_a_resumed_run_matches_one_that_never_stopped(layer):
         ({"inner_steps": 1.5}, "inner_steps must be"),
         ({"method": "reptile", "learn_inner_lr": True}, "Reptile has no gradient"),
         ({"inner_rule": rules.Adam}, "instance of a Rule"),
-        ({"inner_rule": rules.Adam(0.2), "inner_lr": 0.1}, "give the rate in one place"),
+        ({"inner_rule": rules.Adam(0.2), "inner_lr": 0.1}, "give the learning rate in one place"),
         ({"inner_rule": Halving(), "inner_lr": 0.1}, "Halving has no field lr"),
         ({"inner_rule": Halving(), "learn_inner_lr": True}, "needs an inner_rule with an lr"),
         ({"adapt_only": "0.weight"}, "adapt_only must be a function"),
