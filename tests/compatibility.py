@@ -16,16 +16,16 @@ PAGE = Path(__file__).parent.parent / "docs" / "reference" / "compatibility.md"
 
 
 def step(cls, dtype=torch.float32, sparse=False, in_backward=False, **options):
-    weight = torch.nn.Parameter(torch.ones(4, 4, dtype=dtype))
-    param = weight.clone() if options.get("differentiable") else weight
-    optimizer = cls([weight], **options)
-    optimizer.param_groups[0]["params"] = [param]
+    param = torch.ones(4, 4, dtype=dtype, requires_grad=True)
+    if options.get("differentiable"):  # autograd cannot follow a write to a leaf
+        param = param.clone()
+        param.retain_grad()
+    optimizer = cls([param], **options)
     if in_backward:
         with steepest.step_in_backward(optimizer):
-            weight.sum().backward()
+            param.sum().backward()
     else:
-        param.retain_grad()
-        param.grad = torch.ones_like(weight).to_sparse(1) if sparse else torch.ones_like(weight)
+        param.grad = torch.ones_like(param).to_sparse(1) if sparse else torch.ones_like(param)
     optimizer.step()
 
 

@@ -109,10 +109,10 @@ class GroupInputs(Inputs):
         return [i for i in dense if not ((states and states.get(params[i])) or sharding.is_flattened(params[i]))]
 
     def start(self, kinds: Mapping[int, object]) -> None:
-        alike, starts = defaultdict(list), self._members.starts
+        alike = defaultdict(list)
         for index, kind in kinds.items():
             if id(self.params[index]) not in self._made:  # the first of its kind got its state when it was checked
-                alike[bisect.bisect(starts, index) - 1, id(kind)].append(index)
+                alike[self._members.group(index), id(kind)].append(index)
         for (group, _), indices in alike.items():
             params = [*map(self.params.__getitem__, indices)]
             states = self._maker.fresh(params, self.settings[group].pipeline)
