@@ -6,7 +6,6 @@ from steepest import ops
 from steepest.trace import bits
 from steepest.trace.graph import Kind, Node, Value, apply, sample
 
-_BFLOAT16_NAN = 0x7FC0
 _SMALLEST_NORMAL_HALF = 2.0**-14
 _SIGN = bits.word(0x80000000)
 _GOLDEN = bits.word(0x9E3779B1)  # a prime near 2**32 over the golden ratio
@@ -44,7 +43,7 @@ class Noise:
 
 def _to_bfloat16(x: Value, push: Value) -> Value:
     """The stored bits of `x`, cut off after adding `push` to the 16 bits that are dropped."""
-    return bits.choose(x != x, _BFLOAT16_NAN, bits.shift_right(bits.of_float(x) + push, 16))
+    return bits.shift_right(bits.choose(x != x, -1, bits.of_float(x) + push), 16)  # all ones are a NaN too
 
 
 def _half_offset(size: Value) -> Value:

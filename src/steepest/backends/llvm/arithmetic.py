@@ -181,7 +181,9 @@ def to_coefficient(f: Function, value: Val) -> Val:
 def from_coefficient(f: Function, node: Node, value: Val, scalar: str) -> Val:
     if node.kind is Kind.BITS:
         return f.cast("fptoui", value, "i32")
-    return resize(f, value, scalar) if node.kind is Kind.FLOAT else f.binary("fcmp une", value, 0)
+    if node.kind is Kind.BOOL:  # as an integer, which a loop can test in one instruction
+        return f.binary("icmp ne", f.cast("bitcast", value, "i64"), 0)
+    return resize(f, value, scalar)
 
 
 def term(f: Function, kind: str, operand: Val) -> Val:

@@ -1,12 +1,12 @@
 """The vector loop of a pass."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from steepest.backends.llvm import arithmetic
-from steepest.backends.llvm.ir import F64, I32, VOID, Function, Type, Val, constant
+from steepest.backends.llvm.ir import F64, I32, I64, PTR, VOID, Function, Module, Type, Val, constant
 from steepest.trace.graph import BLOCK, Buffer, Kind, Level, Node, ordered
 from steepest.trace.passes import IDENTITY, Pass
 
@@ -27,24 +27,44 @@ def prefetch(f: Function, pointer: Val, index: Val, dtype: torch.dtype, lanes: i
         prefetch_line(f, f.at(here, "i8", _PREFETCH_BYTES + line))
 
 
-class Body:
-    """Emits `body(coefficients, first element, count, real, *pointers)`, for a count of whole vectors or whole blocks.
+def define(module: Module, pass_: Pass, floats: Type, buffers: Sequence[Buffer], cached: Sequence[Buffer]) -> None:
+    """Add `body(coefficients, first element, count, real, *pointers, *masks)`, for a count of whole vectors or blocks.
 
-    The pointers are to the buffers, and then to the reductions to one number and the gauges. Those take only
-    `real` elements.
+    The pointers are to the buffers, and then to the reductions to one number and the gauges. A buffer of the level ROW
+    or COLUMN has a mask, and an element's place in it is its offset under that mask. The result of a reduction along
+    an axis is such a buffer too, to which each element adds its term. Reductions take only `real` elements.
+    """
+    pointers = len(buffers) + len(pass_.reductions_to(Level.TENSOR)) + len(pass_.gauges)
+    with module.function("body", PTR, I64, I64, I64, *[PTR] * pointers, *[I64] * len(along_axes(buffers))) as f:
+        _Body(f, pass_, floats, buffers, cached).emit()
 
-    Where the pass has blocks, each takes several sweeps: one more after each maximum that must be known
-    before going on. Values that a later sweep needs wait on the stack. The `cached` buffers need no prefetch.
+
+def along_axes(buffers: Iterable[Buffer]) -> list[Buffer]:
+    return [buffer for buffer in buffers if buffer.level in (Level.ROW, Level.COLUMN)]
+
+
+class _Body:
+    """Emits that function.
+
+    Where the pass has blocks, each takes several sweeps: one for each maximum that must be known before going on,
+    and a last one for the stores and sums. A sweep computes only what it needs, since the processor overlaps short
+    chains of operations better than long ones. Values that a later sweep needs too wait on the stack.
+    The `cached` buffers need no prefetch.
     """
 
     def __init__(
         self, f: Function, pass_: Pass, floats: Type, buffers: Sequence[Buffer], cached: Sequence[Buffer]
     ) -> None:
         self.f, self.pass_, self.floats, self.cached = f, pass_, floats, cached
-        self.coefficients, self.first, self.count, self.real, *pointers = f.args
-        self.reductions = [*pass_.reductions_to(Level.TENSOR), *pass_.gauges]
-        self.pointers = dict(zip([*buffers, *(each.result for each in self.reductions)], pointers, strict=True))
-        self.totals = [f.variable(constant(floats.of("double"), IDENTITY[each.kind])) for each in self.reductions]
+        self.coefficients, self.first, self.count, self.real, *rest = f.args
+        self.reductions, to_numbers = (
+            [*pass_.reductions, *pass_.gauges],
+            [*pass_.reductions_to(Level.TENSOR), *pass_.gauges],
+        )
+        args = iter(rest)
+        self.pointers = {buffer: next(args) for buffer in (*buffers, *(each.result for each in to_numbers))}
+        self.masks = dict(zip(along_axes(buffers), args, strict=True))
+        self.totals = {x.result: f.variable(constant(floats.of("double"), IDENTITY[x.kind])) for x in to_numbers}
         self.scalars: dict[Node, Val] = {}  # of coefficients and blocks
         self.vectors: dict[Node, Val] = {}  # the same in every lane
         self.waiting: dict[Node, Val] = {}
@@ -52,6 +72,7 @@ class Body:
         for node in pass_.body:
             earlier = [self.sweeps[arg] for arg in node.args] if node.level > Level.TENSOR else []
             self.sweeps[node] = max(earlier, default=0) + (node.op == "block_max")
+        self.last = max(self.sweeps.values(), default=0)
 
     def emit(self) -> None:
         f = self.f
@@ -63,15 +84,19 @@ class Body:
                 self._know(node, arithmetic.operate(f, node, [], Type(self.floats.scalar)))
         if self.pass_.has_blocks:
             with f.loop(0, self.count, BLOCK) as start:
-                for number in range(max(self.sweeps.values()) + 1):
+                for number in range(self.last + 1):
                     self._block(number, f.binary("udiv", start, BLOCK))
                     self._sweep(number, start)
         else:
             with f.loop(0, self.count, self.floats.lanes) as index:
                 self._vector(0, index, index)
-        for (result, kind, _), total in zip(self.reductions, self.totals, strict=True):
-            share = arithmetic.of_lanes(f, kind, f.load(self.floats.of("double"), total))
-            arithmetic.combine(f, kind, self.pointers[result], 0, share)
+        for result, kind, _ in self.reductions:
+            if result in self.totals:
+                share = arithmetic.of_lanes(f, kind, f.load(self.floats.of("double"), self.totals[result]))
+                arithmetic.combine(f, kind, self.pointers[result], 0, share)
+
+    def _place(self, buffer: Buffer, index: Val) -> Val:
+        return self.f.binary("and", index, self.masks[buffer]) if buffer in self.masks else index
 
     def _offsets(self, first: Val) -> Val:
         """`first` plus each lane's number, in 32 bits."""
@@ -79,20 +104,26 @@ class Body:
         lanes = ", ".join(f"i32 {lane}" for lane in range(self.floats.lanes))
         return self.f.binary("add", start, Val(start.type, f"<{lanes}>"))
 
-    def _reduce(self, number: int, values: dict[Node, Val], index: Val) -> None:
+    def _reduce(self, values: dict[Node, Val], index: Val) -> None:
         f, lanes = self.f, self.floats.lanes
-        is_real = f.binary("icmp ult", self._offsets(index), f.splat(f.cast("trunc", self.real, "i32"), lanes))
-        for (_, kind, operand), total in zip(self.reductions, self.totals, strict=True):
-            if self.sweeps[operand] == number:
-                value = f.select(is_real, values[operand], constant(self.floats, IDENTITY[kind]))
-                arithmetic.combine(f, kind, total, 0, arithmetic.term(f, kind, value))
+        wanted = dict.fromkeys((each.operand, IDENTITY[each.kind]) for each in self.reductions)
+        operands = {(node, identity): f.variable(values[node]) for node, identity in wanted}
+        with f.when(f.binary("icmp slt", self.real, self.count)):  # only the last vector or block is padded
+            is_real = f.binary("icmp ult", self._offsets(index), f.splat(f.cast("trunc", self.real, "i32"), lanes))
+            for (node, identity), operand in operands.items():
+                f.store(f.select(is_real, values[node], constant(self.floats, identity)), operand)
+        for result, kind, node in self.reductions:
+            term = arithmetic.term(f, kind, f.load(self.floats, operands[node, IDENTITY[kind]]))
+            if result in self.totals:
+                arithmetic.combine(f, kind, self.totals[result], 0, term)
+            else:
+                arithmetic.combine(f, kind, self.pointers[result], self._place(result, index), term)
 
     def _know(self, node: Node, scalar: Val) -> None:
         self.scalars[node], self.vectors[node] = scalar, self.f.splat(scalar, self.floats.lanes)
 
-    def _stores(self, number: int, level: Level) -> dict[Buffer, Node]:
-        stores = self.pass_.stores.items()
-        return {buffer: node for buffer, node in stores if buffer.level is level and self.sweeps[node] == number}
+    def _stores(self, level: Level) -> dict[Buffer, Node]:
+        return {buffer: node for buffer, node in self.pass_.stores.items() if buffer.level is level}
 
     def _maxima(self, number: int) -> list[Node]:
         return [node for node, sweeps in self.sweeps.items() if node.op == "block_max" and sweeps == number + 1]
@@ -106,8 +137,9 @@ class Body:
                     self._know(node, arithmetic.load(f, node.detail.dtype, self.pointers[node.detail], block, floats))
                 else:
                     self._know(node, arithmetic.operate(f, node, [self.scalars[arg] for arg in node.args], floats))
-        for buffer, node in self._stores(number, Level.BLOCK).items():
-            arithmetic.store(f, buffer.dtype, self.pointers[buffer], block, self.scalars[node])
+        for buffer, node in self._stores(Level.BLOCK).items():
+            if self.sweeps[node] == number:
+                arithmetic.store(f, buffer.dtype, self.pointers[buffer], block, self.scalars[node])
 
     def _sweep(self, number: int, start: Val) -> None:
         # Floats that are not negative are ordered like their bits, among which NaN is the largest.
@@ -125,10 +157,10 @@ class Body:
             self._know(node, arithmetic.resize(f, f.cast("bitcast", word, "float"), self.floats.scalar))
 
     def _nodes(self, number: int, known: set[Node]) -> list[Node]:
-        """What sweep `number` computes or reads. The first loads everything, before anything is overwritten."""
-        roots = [node for node in self.sweeps if node.op == "load" and number == 0]
-        roots += [*self._stores(number, Level.ELEMENT).values(), *(node.args[0] for node in self._maxima(number))]
-        roots += [each.operand for each in self.reductions if self.sweeps[each.operand] == number]
+        """What sweep `number` computes or reads."""
+        roots = [node.args[0] for node in self._maxima(number)]
+        if number == self.last:
+            roots = [*self._stores(Level.ELEMENT).values(), *(each.operand for each in self.reductions)]
         nodes = ordered(roots, enter=lambda node: node.level is Level.ELEMENT and node not in known)
         return [node for node in nodes if node.level is Level.ELEMENT]
 
@@ -140,25 +172,36 @@ class Body:
             if node in self.waiting:
                 values[node] = f.load(arithmetic.type_of(node, self.floats), self.waiting[node], offset)
             elif node.op == "load":
+                pointer, dtype = self.pointers[node.detail], node.detail.dtype
                 if node.detail not in self.cached:
-                    prefetch(f, self.pointers[node.detail], index, node.detail.dtype, self.floats.lanes)
-                values[node] = arithmetic.load(f, node.detail.dtype, self.pointers[node.detail], index, self.floats)
+                    prefetch(f, pointer, index, dtype, self.floats.lanes)
+                values[node] = arithmetic.load(f, dtype, pointer, self._place(node.detail, index), self.floats)
             elif node.op == "index":
                 values[node] = self._offsets(f.binary("add", self.first, index))
             elif node.op == "where" and node.args[0] in self.scalars:  # a branch, which is cheaper than a blend
                 values[node] = f.select(self.scalars[node.args[0]], *(values[arg] for arg in node.args[1:]))
             else:
                 values[node] = arithmetic.operate(f, node, [values[arg] for arg in node.args], self.floats)
-        for buffer, node in self._stores(number, Level.ELEMENT).items():
-            unless = self.pass_.unless.get(buffer)
-            with contextlib.nullcontext() if unless is None else f.when(f.binary("xor", self.scalars[unless], 1)):
-                arithmetic.store(f, buffer.dtype, self.pointers[buffer], index, values[node])
-        if self.reductions:
-            self._reduce(number, values, index)
-        known = {node for node in nodes if node.kind is not Kind.BOOL}  # a condition is cheaper to find again
-        for later in range(number + 1, max(self.sweeps.values(), default=0) + 1):
+        if number == self.last:
+            self._finish(values, index)
+        known = {node for node in nodes if not self._is_cheaper_again(node)}
+        for later in range(number + 1, self.last + 1):
             for node in self._nodes(later, known | set(self.waiting)):
                 if node in known and node not in self.waiting:
                     self.waiting[node] = f.local(Type(values[node].type.scalar, BLOCK))
                     f.store(values[node], self.waiting[node], offset)
         return values
+
+    def _is_cheaper_again(self, node: Node) -> bool:
+        """Than to keep for a later sweep."""
+        is_plain_load = node.op == "load" and node.detail.dtype == self.pass_.dtype
+        return is_plain_load or node.op == "abs" or node.kind is Kind.BOOL
+
+    def _finish(self, values: dict[Node, Val], index: Val) -> None:
+        f = self.f
+        for buffer, node in self._stores(Level.ELEMENT).items():
+            unless = self.pass_.unless.get(buffer)
+            with contextlib.nullcontext() if unless is None else f.when(f.binary("xor", self.scalars[unless], 1)):
+                arithmetic.store(f, buffer.dtype, self.pointers[buffer], index, values[node])
+        if self.reductions:
+            self._reduce(values, index)

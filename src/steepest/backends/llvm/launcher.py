@@ -14,6 +14,7 @@ from steepest.backends import table
 from steepest.backends.llvm import axes, emit, job, norm
 from steepest.backends.llvm.job import CHUNK, JobField
 from steepest.backends.llvm.phases import Phase, Phases
+from steepest.backends.llvm.pieces import PIECE
 from steepest.backends.llvm.target import MachineCode, host
 from steepest.backends.table import address_of
 from steepest.trace.graph import Buffer, Level
@@ -50,7 +51,7 @@ def _with_carries(launch: table.Launch, runs: Sequence[int]) -> tuple[np.ndarray
     words, levels = table.fields_of(pass_).axes, [each.result.level for each in pass_.reductions]
     ones = np.ones(len(records), int)
     strides = np.array([ones if level is Level.TENSOR else records[:, words[level].stride] for level in levels])
-    lengths = np.maximum(CHUNK, -(-_LINES_IN_CHUNK * strides.max(0) // emit.PIECE) * emit.PIECE)
+    lengths = np.maximum(CHUNK, -(-_LINES_IN_CHUNK * strides.max(0) // PIECE) * PIECE)
     widths = -(-strides.sum(0) // axes.CARRY_UNIT) * axes.CARRY_UNIT
     offsets, needed = table.packed(widths * (np.maximum(records[:, table.SIZE] - 1, 0) // lengths), runs)
     memory = np.empty(needed + axes.CARRY_UNIT)

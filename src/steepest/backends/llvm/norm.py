@@ -2,7 +2,7 @@
 
 import torch
 
-from steepest.backends.llvm import arithmetic, body, emit, job
+from steepest.backends.llvm import arithmetic, body, emit, job, pieces
 from steepest.backends.llvm.arithmetic import STORAGE
 from steepest.backends.llvm.ir import F64, I64, PTR, Function, Module, Type, Val, constant
 from steepest.backends.llvm.job import JobField
@@ -30,13 +30,12 @@ def kernels(dtype: torch.dtype, target: Target) -> str:
 
 
 def _of_codes(module: Module, target: Target) -> None:
-    with module.function("body", PTR, I64, I64, I64, PTR, PTR, PTR) as f:
-        body.Body(f, SQUARES, emit.vectors(SQUARES, target), SQUARES.buffers, ()).emit()
+    body.define(module, SQUARES, emit.vectors(SQUARES, target), SQUARES.buffers, cached=())
     with module.function("chunks", PTR, I64, I64) as f, job.each_chunk(f, reader(torch.int8)) as chunk:
         record, total = chunk.record, f.at(job.field(f, PTR, JobField.PARTIALS), "double", chunk.number)
         f.store(constant(F64, 0), total)
-        pointers = {x: emit.stream_at(f, x, record.address(x), chunk.start) for x in SQUARES.buffers}
-        emit.run_body(record, BLOCK, chunk.start, chunk.length, pointers, [total])
+        pointers = {x: pieces.stream_at(f, x, record.address(x), chunk.start) for x in SQUARES.buffers}
+        pieces.run_body(record, BLOCK, chunk.start, chunk.length, pointers, [total])
 
 
 def _of_floats(module: Module, dtype: torch.dtype) -> None:

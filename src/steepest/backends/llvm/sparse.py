@@ -9,9 +9,9 @@ import torch
 from steepest.backends import table
 from steepest.backends.llvm import arithmetic, axes, body, emit, job, norm
 from steepest.backends.llvm.arithmetic import STORAGE
-from steepest.backends.llvm.emit import PIECE
 from steepest.backends.llvm.ir import F64, I64, PTR, Type, Val, constant
 from steepest.backends.llvm.job import JobField, Record
+from steepest.backends.llvm.pieces import PIECE, run_body, stream_at
 from steepest.backends.llvm.target import Target
 from steepest.backends.sparse_rows import TABLE
 from steepest.trace.graph import BLOCK, Buffer, Level
@@ -43,8 +43,7 @@ def step(pass_: Pass, target: Target) -> str:
         emit.prologue(record, sampled=TABLE)
         with f.when(emit.is_taken(record)):
             emit.store_scalars(record)
-    with module.function("body", PTR, I64, I64, I64, *[PTR] * len(streams)) as f:
-        body.Body(f, pass_, floats, streams, cached=streams).emit()
+    body.define(module, pass_, floats, streams, cached=streams)
     with module.function("chunks", PTR, I64, I64) as f, emit.flushing_subnormals(f, target):
         record = Record(f, pass_, constant(I64, 0))
         tables = {buffer: record.address(buffer) for buffer in streams if buffer != pass_.buffers[0]}
@@ -54,9 +53,9 @@ def step(pass_: Pass, target: Target) -> str:
             f.loop(f.args[1], f.args[2]) as chunk,
             walk.each_piece(chunk, list(tables.items())) as (first, count),
         ):
-            pointers = {each: emit.stream_at(f, each, tables[each], first) for each in tables}
+            pointers = {each: stream_at(f, each, tables[each], first) for each in tables}
             pointers = {each: pointers.get(each, walk.sums) for each in streams}
-            emit.run_body(record, BLOCK if pass_.has_blocks else floats.lanes, first, count, pointers, [])
+            run_body(record, BLOCK if pass_.has_blocks else floats.lanes, first, count, pointers, [])
     return str(module)
 
 
@@ -120,7 +119,7 @@ class _Walk:
 
     def _prefetch(self, lookup: Val, tables: Sequence[tuple[Buffer, Val]]) -> None:
         f, start = self.f, self._start(lookup)
-        rows = [(each.dtype, emit.stream_at(f, each, at, start)) for each, at in tables if each.level is Level.ELEMENT]
+        rows = [(each.dtype, stream_at(f, each, at, start)) for each, at in tables if each.level is Level.ELEMENT]
         for dtype, pointer in (self.dtype, self._values(lookup)), *rows:
             length = f.binary("mul", f.minimum(self.width, constant(I64, _PREFETCHED)), dtype.itemsize)
             with f.loop(0, length, body.CACHE_LINE) as line:
