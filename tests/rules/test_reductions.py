@@ -70,6 +70,9 @@ EVERY_AXIS = ("add", ("multiply", ("norm", "row", "grad"), ("amax", "column", "p
         ((301, 701), (1, 0)),
         ((2, 150_001), (0, 1)),
         ((70, 5003), (0, 1)),
+        ((300, 256), (0, 1)),
+        ((300, 257), (0, 1)),
+        ((2, 288, 3, 35), (0, 3, 1, 2)),
         ((70_001, 3), (0, 1)),
         ((67, 131, 3, 3), (0, 1, 2, 3)),
         ((67, 131, 3, 3), (0, 3, 1, 2)),
@@ -219,7 +222,8 @@ def row_momentum(params, steps, lr=0.1):
     ],
 )
 def test_reductions_go_with_every_storage_format(backend, dtype, options, tolerance):
-    params = make_params(backend.device, dtype, [(61, 71), (5,)])
+    long_rows = [(9, 512), (7, 700), (2, 2100)] if backend.name == "llvm" else []  # in whole blocks, and across them
+    params = make_params(backend.device, dtype, [(61, 71), (5,), *long_rows])
     starts, steps = [param.detach().double() for param in params], []
     optimizer = Optimizer(params, RowMomentum(lr=30.0), backend=backend.name, **options)
     for step in range(3):

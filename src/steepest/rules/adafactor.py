@@ -105,7 +105,8 @@ class Adafactor(Rule):
         limits = torch.finfo(param.dtype)
         eps = limits.eps if self.eps[0] is None else ops.maximum(self.eps[0], limits.tiny)
         scale, new = self._scale(grad * grad, state, step, eps)
-        direction = grad * ops.minimum(scale, inverse_root(eps * eps, param.dtype))
+        most = inverse_root(eps * eps, param.dtype)
+        direction = grad * ops.where(scale > most, most, scale)
         return self._share(param, step) / ops.maximum(root_mean_square(direction) / self.d, 1) * direction, new
 
     def _as_in_transformers(self, param: Value, grad: Value, state: Slots, step: Value) -> Update:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from steepest.backends.llvm import elementary
-from steepest.backends.llvm.ir import F64, I32, Function, Type, Val, constant
+from steepest.backends.llvm.ir import F64, I32, Function, Type, Val, constant, integers
 from steepest.trace.graph import NIBBLES, Kind, Level, Node, ordered
 
 STORAGE = {
@@ -116,9 +116,11 @@ def at(f: Function, dtype: torch.dtype, pointer: Val, index: Val | int) -> Val:
 def load(f: Function, dtype: torch.dtype, pointer: Val, index: Val | int, floats: Type) -> Val:
     """Nibbles come in whole bytes, here and in `store`."""
     if dtype == NIBBLES:
-        pairs = f.cast("zext", f.load(Type("i8", floats.lanes // 2), at(f, dtype, pointer, index)), "i16")
-        pairs = f.binary("and", f.binary("or", pairs, f.binary("shl", pairs, 4)), 0x0F0F)
-        return f.cast("zext", f.viewed(pairs, floats.of("i8")), "i32")
+        each = min(8, floats.lanes)  # in a word, which goes to that many lanes
+        words = f.cast("zext", f.load(Type(f"i{4 * each}", floats.lanes // each), at(f, dtype, pointer, index)), "i32")
+        lanes = range(floats.lanes)
+        words = f.splat(words, each) if each == floats.lanes else f.shuffled(words, words, [i // each for i in lanes])
+        return f.binary("and", f.binary("lshr", words, integers([4 * (i % each) for i in lanes])), 15)
     value = f.load(floats.of(STORAGE[dtype]), pointer, index)
     if not dtype.is_floating_point:
         return f.cast("sext", value, "i32")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from steepest.backends.llvm import arithmetic
-from steepest.backends.llvm.ir import F64, I32, I64, PTR, VOID, Function, Module, Type, Val, constant
+from steepest.backends.llvm.ir import F64, I32, I64, PTR, VOID, Function, Module, Type, Val, constant, integers
 from steepest.trace.graph import BLOCK, Buffer, Kind, Level, Node, ordered
 from steepest.trace.passes import IDENTITY, Pass
 
@@ -101,8 +101,7 @@ class _Body:
     def _offsets(self, first: Val) -> Val:
         """`first` plus each lane's number, in 32 bits."""
         start = self.f.splat(self.f.cast("trunc", first, "i32"), self.floats.lanes)
-        lanes = ", ".join(f"i32 {lane}" for lane in range(self.floats.lanes))
-        return self.f.binary("add", start, Val(start.type, f"<{lanes}>"))
+        return self.f.binary("add", start, integers(range(self.floats.lanes)))
 
     def _reduce(self, values: dict[Node, Val], index: Val) -> None:
         f, lanes = self.f, self.floats.lanes

@@ -44,6 +44,11 @@ def constant(type_: Type, value: float) -> Val:
     return Val(type_, text if type_.lanes == 1 else f"<{', '.join([f'{type_.scalar} {text}'] * type_.lanes)}>")
 
 
+def integers(values: Sequence[int]) -> Val:
+    """One in each lane."""
+    return Val(Type("i32", len(values)), f"<{', '.join(f'i32 {value}' for value in values)}>")
+
+
 class Module:
     def __init__(self, attributes: str) -> None:
         self.parts: dict[str, None] = {f"attributes #0 = {{ nounwind noinline {attributes} }}": None}
@@ -110,8 +115,7 @@ class Function:
 
     def shuffled(self, a: Val, b: Val, lanes: Sequence[int]) -> Val:
         """Those lanes of the two, counted on from `a` into `b`."""
-        type_, chosen = Type(a.type.scalar, len(lanes)), ", ".join(f"i32 {lane}" for lane in lanes)
-        return self.emit(type_, f"shufflevector {a}, {b}, {type_.of('i32')} <{chosen}>")
+        return self.emit(Type(a.type.scalar, len(lanes)), f"shufflevector {a}, {b}, {integers(lanes)}")
 
     def call(self, type_: Type, name: str, *args: Val) -> Val:
         return self.emit(type_, f"call {type_} @{name}({', '.join(map(str, args))})")

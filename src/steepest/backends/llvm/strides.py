@@ -1,12 +1,13 @@
 """The IR that copies a piece of a tensor between its memory and the row-major order of the elements."""
 
 from steepest.backends import table
-from steepest.backends.llvm import arithmetic
+from steepest.backends.llvm import arithmetic, body
 from steepest.backends.llvm.ir import I64, Function, Type, Val, constant
 from steepest.backends.llvm.job import Record
 from steepest.trace.graph import Buffer
 
 _TILE = 8
+_AHEAD = 64  # elements along a column. There are too many columns for the processor to follow
 
 
 def offset(record: Record, index: Val) -> Val:
@@ -70,23 +71,27 @@ class Copy:
     def _rectangle(self, corner: Val, staging: Val, lines: Val, columns: tuple[Val, Val], side: int) -> None:
         """By squares of that side. The last of a column overlaps its neighbour."""
         f, raw = self._f, Type(f"i{8 * self._dtype.itemsize}", side)
-        with f.loop(*columns, side) as column, f.loop(0, lines, side) as line:
-            line = f.minimum(line, f.binary("sub", lines, side)) if side > 1 else line
-            there = f.binary("add", f.binary("mul", column, self._across), f.binary("mul", line, self._down))
-            here = f.binary("add", f.binary("mul", line, self._width), column)
-            ends = [(f.at(corner, raw.scalar, there), self._across), (f.at(staging, raw.scalar, here), self._width)]
-            (source, source_stride), (target, target_stride) = ends[::-1] if self._back else ends
-            vectors = [f.load(raw, source, f.binary("mul", source_stride, i)) for i in range(side)]
-            for index, vector in enumerate(_transposed(f, vectors)):
-                f.store(vector, target, f.binary("mul", target_stride, index))
+        with f.loop(*columns, side) as column:
+            tops = f.at(corner, raw.scalar, f.binary("mul", column, self._across)), f.at(staging, raw.scalar, column)
+            with f.loop(0, lines, side) as line:
+                line = f.minimum(line, f.binary("sub", lines, side)) if side > 1 else line
+                there = f.at(tops[0], raw.scalar, f.binary("mul", line, self._down)), self._across
+                here = f.at(tops[1], raw.scalar, f.binary("mul", line, self._width)), self._width
+                (source, source_stride), (target, target_stride) = (here, there) if self._back else (there, here)
+                places = [f.at(source, raw.scalar, f.binary("mul", source_stride, i)) for i in range(side)]
+                for place in places if side > 1 and not self._back else ():
+                    body.prefetch_line(f, f.at(place, raw.scalar, _AHEAD))
+                for index, vector in enumerate(_transposed(f, [f.load(raw, place) for place in places])):
+                    f.store(vector, target, f.binary("mul", target_stride, index))
 
 
 def _transposed(f: Function, vectors: list[Val]) -> list[Val]:
-    """By swapping ever larger blocks across the diagonal."""
-    side, vectors = len(vectors), list(vectors)
-    for block in (1 << bit for bit in range(side.bit_length() - 1)):
-        for low in (index for index in range(side) if not index & block):
-            a, b = vectors[low], vectors[low + block]
-            vectors[low] = f.shuffled(a, b, [side + i - block if i & block else i for i in range(side)])
-            vectors[low + block] = f.shuffled(a, b, [side + i if i & block else i + block for i in range(side)])
-    return vectors
+    """Of one vector or of eight. Only the last of its three rounds crosses a vector's halves, which is slow on x86."""
+    if len(vectors) == 1:
+        return vectors
+    singles = (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)
+    pairs = (0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15)
+    halves = (0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)
+    vectors = [f.shuffled(vectors[i], vectors[i + 1], lanes) for i in (0, 2, 4, 6) for lanes in singles]
+    vectors = [f.shuffled(vectors[i], vectors[i + 2], lanes) for i in (0, 1, 4, 5) for lanes in pairs]
+    return [f.shuffled(vectors[i], vectors[i + 4], lanes) for lanes in halves for i in range(4)]
