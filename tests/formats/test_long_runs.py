@@ -108,7 +108,7 @@ def test_a_checkpoint_that_holds_such_a_slot_in_8_bits_is_widened(name, key, dis
         slots = getattr(steepest.rules, name)().slots()
         narrow = {key: dataclasses.replace(slot, narrowest=torch.int8) for key, slot in slots.items()}
         patch.setattr(getattr(steepest.rules, name), "slots", lambda _: narrow)
-        patch.setattr("steepest.optim.spare_plan._latest", {})  # a plan knows the class as it was
+        patch.setattr("steepest.optim.spare_plan.take", lambda kind: None)  # a plan knows the class as it was
         old = getattr(steepest, name)(model, state_dtype=torch.int8)
         train(old, range(2))
         saved, expected = get_optimizer_state_dict(model, old), old.torch_state_dict()["state"][0][key]

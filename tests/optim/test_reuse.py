@@ -183,3 +183,25 @@ def test_a_whole_function_that_is_not_like_what_it_declares_is_an_error():
         train(steepest.Optimizer(make_params(shapes=SHAPES), rule_of(lambda grad: (grad, grad))), [0])
     with pytest.raises(ValueError, match=r"shape \(6, 1\), but .* \(6, 4\)"):
         train(steepest.Optimizer(make_params(shapes=SHAPES), rule_of(lambda grad: grad)), [0])
+
+
+@pytest.mark.filterwarnings("ignore:steepest steps .* unfused")
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("options", [{}, {"state_dtype": torch.int8, "ema_decay": 0.5, "skip_nonfinite": True}])
+def test_a_parameter_that_loses_its_state_starts_anew_whatever_else_has_changed(seed, options):
+    draw, changes = random.Random(seed), [torch.clone, torch.t, torch.flatten, torch.Tensor.double, torch.Tensor.float]
+    params, others = (make_params(shapes=[(64, 64), (64, 64), (8, 3), (8, 3)]) for _ in range(2))
+    optimizer, fresh = (steepest.AdamW(each, **options) for each in (params, others))
+    for step in range(12):
+        for param, other in zip(params, others, strict=True):
+            if draw.random() < 0.6:
+                change = draw.choice(changes)
+                for own, each in (optimizer, param), (fresh, other):
+                    own.state.pop(each, None)
+                    each.grad, each.data = None, change(each.data)
+        fresh._stepper._reset()
+        with mock.patch.object(plan.Plan, "_confirmed", return_value={}):
+            train(fresh, [step])
+        train(optimizer, [step])
+        torch.testing.assert_close(params, others, rtol=0, atol=0)
+        torch.testing.assert_close(optimizer.state_dict()["state"], fresh.state_dict()["state"], rtol=0, atol=0)

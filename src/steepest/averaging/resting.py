@@ -39,14 +39,14 @@ class Resting:
         self._averaged: list[bool] = []  # by group
         self._seen: object = None  # what changes when an average may be new
 
-    @torch.no_grad()
     def before_step(self, settings: Sequence[Settings], members: Members, states: dict[Any, State]) -> None:
         """An average that is switched off stops at the weights of its last step."""
         if (averaged := [group.table.averaged for group in settings]) == self._averaged:
             return
         for _, _, param in _each(members, [not each for each in averaged]) if states else ():
             if EMA_SHARE in (own := states.get(param, {})):
-                average.catch_up(own if EMA_ROWS in own else _local(own), sharding.local(param))
+                with torch.no_grad():
+                    average.catch_up(own if EMA_ROWS in own else _local(own), sharding.local(param))
         self._averaged, self._seen = averaged, None
 
     @torch.no_grad()

@@ -109,8 +109,8 @@ class Inputs:
         """Those of these parameters that are plain tensors, and are still to get their first state."""
         return []
 
-    def start(self, kinds: Mapping[int, object]) -> None:
-        """Make the first state of such parameters, which are known to fit. Those of one kind are alike."""
+    def start(self, groups: Mapping[int, int]) -> None:
+        """Make the first state of such parameters, which are known to fit. Each index comes with its group."""
 
     def commit(self) -> None:
         """Keep the state that has been made, and show it in `owners` and `states`."""

@@ -25,10 +25,10 @@ def under(backend: str, kernel_key: Hashable) -> Checks:
     return {}
 
 
-def confirmed(
+def described(
     caches: Mapping[int, Checks], inputs: Inputs, guard: Guard, check: Callable[[Operands], Record]
-) -> dict[int, tuple[Record, np.ndarray]]:
-    """For those of these indices that are like another: the other's record, and its description for the guard."""
+) -> dict[int, Record]:
+    """For those of these indices that seem like another: the other's record. The guard gets its description."""
     likely, with_calls = {}, set[int]()
     for index, known in caches.items():
         if with_calls and id(known) in with_calls:
@@ -45,5 +45,5 @@ def confirmed(
                 known.clear()
             known[key] = record, found
         likely[index] = known[key]
-    descriptions = {index: description for index, (_, description) in likely.items()}
-    return {index: likely[index] for index in guard.confirm(descriptions, inputs)} if likely else {}
+    guard.describe({index: description for index, (_, description) in likely.items()})
+    return {index: record for index, (record, _) in likely.items()}

@@ -21,7 +21,8 @@ from steepest.tensors import layout
 Scan = Callable[..., None]
 _START, _STOP = int(ScanField.START), int(ScanField.STOP)
 _CHANGED_COUNT, _MOVED = int(ScanField.CHANGED_COUNT), int(ScanField.MOVED)
-_KNOWN, _STATE_INDEX = int(Status.KNOWN), int(RecordField.STATE_INDEX)  # NumPy is slow to take an enum
+_STATE_INDEX, _STATE_LENGTH = int(RecordField.STATE_INDEX), int(RecordField.STATE_LENGTH)  # NumPy is slow at enums
+_TENSOR_COUNT = int(RecordField.TENSOR_COUNT)
 _USUAL_TENSORS, _USUAL_NDIM = 5, 2  # the records grow if a parameter has more
 _keys: dict[int, str] = {}  # of all states, by their ids, which the records hold
 
@@ -164,34 +165,36 @@ class Guard:
         found: np.ndarray = guard._tensors[0, : 2 + len(operands.state)]
         return found
 
-    def confirm(self, descriptions: Mapping[int, np.ndarray], inputs: Inputs) -> list[int]:
-        """Give these the descriptions of other tensors. Returns those whose parameter and gradient match."""
-        if self._native is None:
-            return []
-        self._reserve(*map(max, zip(*{each.shape for each in descriptions.values()}, strict=True)))
-        stateless = Inputs(inputs.params, [None] * len(inputs.grads), inputs.params, [{}] * len(inputs.grads))
-        stateless.only, indices = inputs.only, np.fromiter(descriptions, np.intp, len(descriptions))
-        self._tensors[indices] = 0  # an earlier parameter may have had more tensors there
+    def describe(self, descriptions: Mapping[int, np.ndarray]) -> None:
+        """Give these indices the descriptions of other tensors, for `confirm` to try."""
         alike = defaultdict(list)
         for index, each in descriptions.items():
             alike[id(each)].append(index)
-            stateless.grads[index] = inputs.grads[index]
         for own in alike.values():
             each = descriptions[own[0]]
+            self._reserve(*each.shape)
+            self._tensors[own] = 0  # an earlier parameter may have had more tensors there
             self._tensors[own, : len(each), : each.shape[1]] = each
-        self._records[indices] = _KNOWN, 0, 0, 2
-        self._records[indices, _STATE_INDEX] = indices
-        accepted = self.grad_addresses.copy()  # this scan sees no gradient at the other indices
-        others = set(self.changed(stateless))
-        self.grad_addresses[:] = accepted
-        if others:
-            self.forget(list(others))
-        return [index for index in descriptions if index not in others]
+            self._records[own] = Status.KNOWN, 0, len(each) - 2, len(each)
 
-    def expect_state(self, descriptions: Mapping[int, np.ndarray], inputs: Inputs) -> None:
-        """Let confirmed parameters, whose state is now in `inputs`, be compared with their whole descriptions."""
-        pairs = zip(inputs.state_indices(descriptions), map(len, descriptions.values()), strict=True)
-        self._records[list(descriptions)] = [(_KNOWN, place, count - 2, count) for place, count in pairs]
+    def confirm(self, indices: list[int], inputs: Inputs) -> list[int]:
+        """Those of these, which have no state yet, whose parameter and gradient are as described."""
+        if self._native is None or not indices:
+            return []
+        grads: list[Any] = [None] * len(inputs.grads)
+        for index in indices:
+            grads[index] = inputs.grads[index]
+        stateless = Inputs(inputs.params, grads, inputs.params, [{}] * len(grads))
+        stateless.only, records, accepted = inputs.only, self._records.copy(), self.grad_addresses.copy()
+        self._records[:, _STATE_INDEX], self._records[:, _STATE_LENGTH] = np.arange(len(records)), 0
+        self._records[:, _TENSOR_COUNT] = 2
+        others = set(self.changed(stateless))
+        self._records[:], self.grad_addresses[:] = records, accepted
+        return [index for index in indices if index not in others] if others else indices
+
+    def expect_state(self, indices: list[int], inputs: Inputs) -> None:
+        """Of confirmed parameters, which is now in `inputs`."""
+        self._records[:, _STATE_INDEX].put(indices, inputs.state_indices(indices))
 
     def _accept(self, index: int, inputs: Inputs) -> bool:
         known, param = self._in_python.get(index), inputs.params[index]

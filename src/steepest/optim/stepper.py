@@ -65,7 +65,8 @@ class Stepper:
         self.tally = Tally()
         self.gauges: Gauges | None = None  # of the last step
         self._gauged: list[Part] = []  # of the one under way
-        self._reset()
+        self._reader = GroupReader(self.algorithm, self.plan)
+        self._members: Members | None = None
         _steppers.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -157,8 +158,7 @@ class Stepper:
 
     def _reset(self) -> None:
         self.plan.reset()
-        self._reader = GroupReader(self.algorithm, self.plan)
-        self._members: Members | None = None
+        self._reader, self._members = GroupReader(self.algorithm, self.plan), None
 
     def _take_over_a_plan(self, groups: list[Group]) -> Plan:
         kind = self.backend, self.algorithm.rule, *self.algorithm.classes.items()

@@ -11,13 +11,14 @@ from steepest.trace.graph import Value
 
 def require(test: Callable[[Value], bool], wanted: str, **values: Value) -> None:
     """Raise a `ValueError` that names the first of `values` to fail `test`."""
+    is_compiling = torch.compiler.is_compiling()
     for name, value in values.items():
-        if isinstance(value, torch.Tensor):
+        if type(value) is not float and isinstance(value, torch.Tensor):  # which is slow to ask
             if value.numel() != 1:
                 raise ValueError(f"{name} must be one number, got a tensor of shape {tuple(value.shape)}")
             if unreadable(value):
                 continue
-        elif torch.compiler.is_compiling():
+        elif is_compiling:
             continue
         try:
             passed = test(value)

@@ -15,6 +15,7 @@ T = TypeVar("T")
 KEPT = 128
 """How many kinds of rule a cache remembers. What an optimizer uses lives as long as that does, and no longer."""
 cached: Callable[[T], T] = functools.lru_cache(KEPT)  # type: ignore[assignment]  # mypy takes no class as hashable
+_PLAIN = frozenset({float, int, bool, type(None)})
 _NUMBER = ...  # stands for a number in a kernel key
 
 
@@ -59,6 +60,11 @@ def of(record: Any) -> dict[str, Any]:
     return {name: getattr(record, name) for name in names(type(record))}
 
 
+@cached
+def _arguments(cls: type) -> frozenset[str]:
+    return frozenset(field.name for field in dataclasses.fields(cls) if field.init)
+
+
 def check_rule(rule: object) -> None:
     """A rule is rebuilt from its fields alone, whenever one changes, so it can hold nothing else."""
     if not isinstance(rule, Rule):
@@ -71,8 +77,7 @@ def check_record(record: Any, base: Any) -> None:
     cls = type(record)
     if cls.update is base.update and cls.direction is base.direction:
         raise TypeError(f"{cls.__name__} must define update() or direction()")
-    given = {field.name for field in dataclasses.fields(record) if field.init}
-    if derived := (vars(record).keys() | set(names(cls))) - given:
+    if derived := {*vars(record), *names(cls)} - _arguments(cls):
         raise TypeError(
             f"{cls.__name__} sets {sorted(derived)}, which would not follow a schedule: "
             "make it a @dataclass(frozen=True), and compute from its fields in update() or in a property"
@@ -92,7 +97,7 @@ def unchecked(cls: type[T], values: Mapping[str, Any]) -> T:
 
 def plain(value: Any) -> Any:
     """NumPy's scalars as Python's, and any sequence as a tuple."""
-    if value is None or type(value) in (float, bool, int):
+    if type(value) in _PLAIN or (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
         return value
     if isinstance(value, (np.generic, np.ndarray)):
         value = value.tolist()

@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -50,6 +50,7 @@ class GroupInputs(Inputs):
     """Each gradient is read once, because another thread may replace it. For an `early` step, just its own are."""
 
     has_new_average = False
+    _fresh: dict[int, dict[str, torch.Tensor]]  # the first states of those that needed no check, by index
 
     def __init__(
         self,
@@ -104,20 +105,24 @@ class GroupInputs(Inputs):
 
     def without_state(self, indices: list[int]) -> list[int]:
         params, states = self._members.params, self._states
-        dense = [i for i in indices if type(params[i]) in layout.PLAIN_TYPES and params[i].layout is torch.strided]
-        dense = [i for i in dense if self.grads[i].dtype != torch.int8 or params[i].is_contiguous()]
-        return [i for i in dense if not ((states and states.get(params[i])) or sharding.is_flattened(params[i]))]
+        return [
+            index
+            for index in indices
+            if type(param := params[index]) in layout.PLAIN_TYPES
+            and not (states and states.get(param))
+            and param.layout is torch.strided
+            and (self.grads[index].dtype is not torch.int8 or param.is_contiguous())
+            and not sharding.is_flattened(param)
+        ]
 
-    def start(self, kinds: Mapping[int, object]) -> None:
-        alike = defaultdict(list)
-        for index, kind in kinds.items():
-            if id(self.params[index]) not in self._made:  # the first of its kind got its state when it was checked
-                alike[self._members.group(index), id(kind)].append(index)
-        for (group, _), indices in alike.items():
-            params = [*map(self.params.__getitem__, indices)]
-            states = self._maker.fresh(params, self.settings[group].pipeline)
-            for index, param, own in zip(indices, params, states, strict=True):
-                self._made.setdefault(id(param), (index, Completed(param, own, own, ())))
+    def start(self, groups: Mapping[int, int]) -> None:
+        alike, self._fresh = defaultdict(list), {}
+        for index, group in groups.items():
+            if id(param := self.params[index]) not in self._made:  # the first of its kind got its state when checked
+                alike[group, param.dtype, param.device, param.shape].append(index)
+        for (group, *_), own in alike.items():
+            states = self._maker.fresh([*map(self.params.__getitem__, own)], self.settings[group].pipeline)
+            self._fresh.update(zip(own, states, strict=True))
 
     def checked(self, index: int) -> Operands:
         name, group, ranks = self.name(index), self._members.group(index), self._members.ranks
@@ -151,13 +156,16 @@ class GroupInputs(Inputs):
         return shared_state.united(started, self.settings[group].pipeline, device)
 
     def commit(self) -> None:
-        for _, (param, entries, _, obsolete) in sorted(self._made.values(), key=itemgetter(0)):  # in torch's order
-            own = self._states.setdefault(param, {})
-            self.has_new_average |= EMA in entries and EMA not in own
+        params, made = self._members.params, self._fresh | {index: each.entries for index, each in self._made.values()}
+        for index in sorted(made):  # in torch's order
+            entries = made[index]
+            own = self._states.setdefault(params[index], entries if index in self._fresh else {})
+            self.has_new_average |= EMA in entries and (own is entries or EMA not in own)
             own.update(entries)
+        for _, (param, _, _, obsolete) in self._made.values():
             for key in obsolete:
-                own.pop(key, None)
-        for index, _ in self._made.values() if any(group.table.shared for group in self.settings) else ():
+                self._states[param].pop(key, None)
+        for index in made if any(group.table.shared for group in self.settings) else ():
             if self.settings[group := self._members.group(index)].table.shared:
                 self.shared_slots(group, self.params[index].device)
                 break

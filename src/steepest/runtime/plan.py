@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from operator import attrgetter
 
-import numpy as np
 import torch
 
 from steepest import internals
@@ -165,12 +164,12 @@ class Plan:
         if tables := [index for index in indices if inputs.grads[index].is_sparse]:
             self._forget(self._sparse.replace(tables, self._layout.groups, inputs))
             indices = self._guard.changed(inputs)
-        self._serve_devices([inputs.params[index] for index in indices])
+        self._serve_devices(map(inputs.params.__getitem__, indices))
         modes, new = self._sparse.modes, inputs.without_state(indices)
-        records, descriptions = self._from_cache([index for index in new if index not in modes], inputs)
-        checked = {index: inputs.checked(index) for index in indices if index not in records}
-        records |= {index: self._record(operands, modes.get(index)) for index, operands in checked.items()}
-        inputs.start(descriptions)
+        confirmed = self._confirmed([index for index in new if index not in modes] if modes else new, inputs)
+        checked = {index: inputs.checked(index) for index in indices if index not in confirmed}
+        records = confirmed | {index: self._record(operands, modes.get(index)) for index, operands in checked.items()}
+        inputs.start({index: record.group for index, record in confirmed.items()})
         guarded = {index: operands for index, operands in checked.items() if self._can_guard(records[index], operands)}
         if self._gpu and (guarded or new or not records.keys() <= self._records.keys()):
             refuse_capture(self._gpu)
@@ -189,13 +188,13 @@ class Plan:
         for index in [index for index in checked if index not in guarded]:
             inputs.operands[index] = checked[index]
             self._guard.note(index, checked[index])
-        if descriptions:
-            self._guard.expect_state(descriptions, inputs)
+        if confirmed:
+            self._guard.expect_state([*confirmed], inputs)
             if surprises := [index for index in self._guard.changed(inputs) if index not in inputs.operands]:
                 self._patch(surprises, inputs)
 
-    def _serve_devices(self, params: Sequence[torch.Tensor]) -> None:
-        if devices := {x for x in {*map(attrgetter("device"), params)} if x.type in ("cpu", "cuda")} - self._devices:
+    def _serve_devices(self, params: Iterable[torch.Tensor]) -> None:
+        if devices := {x for x in {*map(attrgetter("device"), params)} - self._devices if x.type in ("cpu", "cuda")}:
             self._devices |= devices
             self._gpu = next((device for device in self._devices if device.type == "cuda"), None)
             if self._gpu:
@@ -207,15 +206,17 @@ class Plan:
         """The torch back end needs a shard's state as only the caller can cut it."""
         return record.route.backend != "torch" or (not (self._differentiable or operands.shard) and can_guard(operands))
 
-    def _from_cache(self, new: list[int], inputs: Inputs) -> tuple[dict[int, Record], dict[int, np.ndarray]]:
-        """The records of those that need no check of their own, and their descriptions for the guard."""
+    def _confirmed(self, new: list[int], inputs: Inputs) -> dict[int, Record]:
+        """The records of those that need no check: they have only lost their state, or are just like others."""
         if not new or self._backend == "torch" or self._differentiable or self._layout.ranks:
-            return {}, {}
-        groups = self._layout.groups
-        caches = {x: cached_checks.under(self._backend, self._kernel_keys[x]) for x in {groups[i] for i in new}}
-        found = cached_checks.confirmed({i: caches[groups[i]] for i in new}, inputs, self._guard, self._record)
-        records = {index: Record(*record[:-2], groups[index], index) for index, (record, _) in found.items()}
-        return records, {index: description for index, (_, description) in found.items()}
+            return {}
+        guard, groups, own = self._guard, self._layout.groups, self._records
+        records = {index: own[index] for index in guard.confirm([index for index in new if index in own], inputs)}
+        if new := [index for index in new if index not in records]:
+            caches = {x: cached_checks.under(self._backend, self._kernel_keys[x]) for x in {groups[i] for i in new}}
+            likely = cached_checks.described({i: caches[groups[i]] for i in new}, inputs, guard, self._record)
+            records |= {i: Record(*likely[i][:-2], groups[i], i) for i in guard.confirm([*likely], inputs)}
+        return records
 
     def _record(self, operands: Operands, mode: SparseMode | None = None) -> Record:
         settings = self.settings[operands.group]

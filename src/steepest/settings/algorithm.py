@@ -25,13 +25,15 @@ class Algorithm:
     def __init__(self, rule: type[Rule], classes: Mapping[str, type[Wrapper]] | None = None) -> None:
         self.rule, self.classes = rule, dict(classes or {})
         self._keywords = {key: cls for key, cls in BY_KEYWORD.items() if key not in fields.names(rule)}
-        self._is_wrapped = "wrappers" not in fields.names(rule)
+        self._is_wrapped, self._keys = "wrappers" not in fields.names(rule), ("wrappers", *self._keywords)
 
     def names(self, group: Mapping[str, Any]) -> tuple[str, ...]:
         """Of the group's wrappers, but for those that a keyword stands for."""
         return tuple(group.get("wrappers", ())) if self._is_wrapped else ()
 
     def of(self, group: Mapping[str, Any]) -> type[Rule]:
+        if group.keys().isdisjoint(self._keys):
+            return self.rule
         innermost = [cls for key, cls in self._keywords.items() if group.get(key)]
         return wrapped.class_of(self.rule, [*innermost, *map(self.classes.__getitem__, self.names(group))])
 

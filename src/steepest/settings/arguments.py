@@ -16,7 +16,8 @@ def read(title: str, rule: Rule, flags: Group, settings: Group) -> tuple[Algorit
     fields.check_rule(rule)
     rule, innermost = wrapped.parts_of(rule)
     own, reserved = fields.of(rule), [*options.TABLE, *flags]
-    options.refuse_unknown(title, settings, [*reserved, *own, *wrapper_keys({**settings, "own wrappers": innermost})])
+    if others := [name for name in settings if name not in options.TABLE]:
+        options.refuse_unknown(title, others, [*reserved, *own, *wrapper_keys({**settings, "own wrappers": innermost})])
     settings = flags | settings
     settings |= parsing.texts_in(settings, type(rule), own)
     if innermost:
@@ -24,22 +25,25 @@ def read(title: str, rule: Rule, flags: Group, settings: Group) -> tuple[Algorit
         settings["wrappers"] = [*innermost, *(outer if isinstance(outer, list | tuple) else [outer])]
     algorithm = Algorithm(type(rule))
     algorithm.settle(settings, {})
-    settings |= parsing.texts_in(settings, flat := algorithm.of(settings), own)
+    if (flat := algorithm.of(settings)) is not type(rule):  # the wrappers' fields may be text too
+        settings |= parsing.texts_in(settings, flat, own)
     for name in {*fields.names(flat)} & {*reserved, "params", "param_names"} - options.OPTIONAL.keys():
         raise TypeError(f"{flat.__name__} has a field {name!r}, which every group uses already: rename it")
     if overrides := {name: settings.pop(name) for name in own if name in settings}:
         rule = dataclasses.replace(rule, **overrides)
-    _refuse_inner_rules(rule)
-    unsaid = [name for name, off in options.OPTIONAL.items() if _is(settings.get(name, ...), off)]
+    values = fields.of(rule) if overrides else own
+    _refuse_inner_rules(rule, values)
     said = {"ema_warmup", *["lazy"] * (rule.sparse_gradients == "lazy")}  # which the groups may refuse
-    optional, values = fields.optional(type(rule)), {name: fields.plain(x) for name, x in fields.of(rule).items()}
-    values = {name: value for name, value in values.items() if name not in optional or value != optional[name]}
-    return algorithm, values, {name: x for name, x in settings.items() if name not in unsaid or name in said}
+    for name in (settings.keys() & options.OPTIONAL.keys()) - said:
+        if _is(settings[name], options.OPTIONAL[name]):
+            del settings[name]
+    optional, plain = fields.optional(type(rule)), zip(values, map(fields.plain, values.values()), strict=True)
+    return algorithm, {name: x for name, x in plain if name not in optional or x != optional[name]}, settings
 
 
-def _refuse_inner_rules(rule: Rule) -> None:
-    for name, value in fields.of(rule).items():
-        if isinstance(value, Rule) or (isinstance(value, list | tuple) and any(isinstance(x, Rule) for x in value)):
+def _refuse_inner_rules(rule: Rule, values: Group) -> None:
+    for name, value in values.items():
+        if isinstance(value, Rule) or (isinstance(value, (list, tuple)) and any(isinstance(x, Rule) for x in value)):
             raise TypeError(
                 f"{type(rule).__name__} holds a rule in its field {name!r}, where groups, schedulers and checkpoints "
                 "cannot reach that rule's lr or other fields. Make it a steepest.Wrapper, and pass it in wrappers=[...]"

@@ -65,7 +65,7 @@ def names(cls: type) -> list[str]:
 
 def translated(cls: type, given: Mapping[str, Any], own: Container[str]) -> Group:
     """`given`, with our arguments in place of those that are not the class's `own`."""
-    foreign = [name for name in names(cls) if name in given and name not in own]
+    foreign = [name for name in given if name not in own and name in names(cls)]
     found = {name: value for name, value in given.items() if name not in foreign}
     for name in foreign:
         try:

@@ -101,11 +101,11 @@ def clipping_of(rule: type[Rule], groups: Sequence[Mapping[str, Any]], loss_scal
 
 def check_effects(algorithm: Algorithm, groups: Sequence[Mapping[str, Any]], defaults: Mapping[str, Any]) -> None:
     """Raise for an option that is on in some of a new optimizer's groups, and can take effect in none."""
-    clipping = clipping_of(rule := algorithm.rule, groups)
-    unused = defaults.keys() & wrapper_keys({})
+    rule, unused = algorithm.rule, defaults.keys() & wrapper_keys({})
     for key in unused.difference(*[fields.names(algorithm.of(each)) for each in (defaults, *groups) if unused]):
         raise ValueError(f"{key} is of a wrapper that no group has: pass that in wrappers=[...] too")
-    if clipping.clip_by == "tensor" and not clipping.needs_norm:
+    by_tensor = [group for group in groups if "clip_by" not in fields.names(rule) and group.get("clip_by") == "tensor"]
+    if by_tensor and not clipping_of(rule, by_tensor).needs_norm:
         raise ValueError(
             "clip_by='tensor' has nothing to judge by: pass max_grad_norm, skip_nonfinite or skip_above too"
         )
@@ -115,7 +115,9 @@ def check_effects(algorithm: Algorithm, groups: Sequence[Mapping[str, Any]], def
     tables = [
         (settings, param)
         for group in groups
-        if values_of(rule, group, ["lazy"])["lazy"] and (settings := Settings(pipeline_of(algorithm, group)))
+        if group.get("lazy")
+        and "lazy" not in fields.names(rule)
+        and (settings := Settings(pipeline_of(algorithm, group)))
         for param in group["params"]
         if not torch.nn.parameter.is_lazy(param)
     ]

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import torch
 
-from steepest.rules import Rule, Wrapper, fields
+from steepest.rules import Rule, Wrapper
 
 Group = dict[str, Any]
 Wrappers = Sequence[Wrapper | str] | str
@@ -65,7 +65,11 @@ def values_of(rule: type[Rule], group: Mapping[str, Any], names: Iterable[str]) 
 
 def switched_on(rule: type[Rule], settings: Mapping[str, Any]) -> set[str]:
     """The options that `settings` has, with a value other than the one that turns them off."""
-    on = [name for name in settings.keys() & _OFF.keys() - {*fields.names(rule)} if settings[name] is not None]
+    on = [
+        name
+        for name in settings
+        if name in _OFF and name not in rule.__dataclass_fields__ and settings[name] is not None
+    ]
     # An ema_decay of 0 is still an average.
     return {name for name in on if name == "ema_decay" or not _is_off(settings[name], _OFF[name])}
 

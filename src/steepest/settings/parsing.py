@@ -46,15 +46,17 @@ def _parsed_text(text: str) -> Any:
 def _has_text(value: Any) -> bool:
     if type(value) in _PLAIN:  # which is quicker to ask
         return False
-    return isinstance(value, str) or (isinstance(value, Sequence) and any(isinstance(each, str) for each in value))
+    entries = value if isinstance(value, Sequence) else ()
+    return isinstance(value, str) or any(issubclass(each, str) for each in {*map(type, entries)})
 
 
 def texts_in(settings: Mapping[str, Any], rule: type[Rule], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the options and the rule's numbers that are given as text, parsed. Other keys may be meant as text."""
-    found = {}
-    known = settings.keys() & {*_OPTIONS, *rule.__dataclass_fields__}
-    for name in [name for name in known if type(settings[name]) not in _PLAIN and _has_text(settings[name])]:
-        meant, field = parsed(settings[name]), rule.__dataclass_fields__.get(name)
+    found, own = {}, rule.__dataclass_fields__
+    for name, value in settings.items():
+        if type(value) in _PLAIN or not (name in own or name in _OPTIONS) or not _has_text(value):
+            continue
+        meant, field = parsed(value), own.get(name)
         if field is not None:
             may_be_text = isinstance(defaults.get(name, field.default), str) or re.search(r"\bstr\b", str(field.type))
             if may_be_text or _has_text(meant):

@@ -4,7 +4,6 @@ Each pipeline here is the one for the parameter's shape, from `Pipeline.at`.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -137,12 +136,15 @@ def check_entry(
         raise ValueError(f"the {role} of {name} must be {wanted}, got shape {tuple(value.shape)}")
 
 
+_Columns = dict[str, list[torch.Tensor]]
+"""For each entry, its tensor in each of some states."""
+
+
 class FirstState:
     """Makes the first values of entries, for parameters of the dtype, device and range of sizes of `like`."""
 
     def __init__(self, like: torch.Tensor, pipeline: Pipeline, whole: torch.Size) -> None:
         self._pipeline, self._device = pipeline, like.device
-        self._count = _scalar(UNSTARTED if pipeline.clipping.may_skip else 0, like, copy=False)
         self._is_compensated = _is_compensated(like, pipeline)
         table, declared = pipeline.table, pipeline.slots()
         dtypes = {slot: dtype_of(slot, like, pipeline.state_dtype, whole) for slot in table.slots}
@@ -156,38 +158,56 @@ class FirstState:
 
     def completed(self, param: torch.Tensor, entries: Tensors, whole: torch.Size) -> Tensors:
         """`entries`, which are in the right form, with first values for whatever they lack."""
-        work = functools.partial(self._completed, param, entries, whole)
-        return team.fork_safe(work) if param.is_cpu else work()
+        found = entries | self.lacking([param], whole, entries)[0]
+        return {key: found[key] for key in self._pipeline.table.entries if key in found}
 
-    def fresh(self, params: Sequence[torch.Tensor]) -> list[Tensors]:
-        """All the entries of each of these whole parameters, which have one shape."""
-        work = map(self._completed, params, itertools.repeat({}), itertools.repeat(params[0].shape))
-        return team.fork_safe(list, work) if self._device.type == "cpu" else list(work)
+    def lacking(self, params: Sequence[torch.Tensor], whole: torch.Size, entries: Tensors) -> list[Tensors]:
+        """For each of these parameters, which have one shape, the first values of all but `entries`."""
+        work = functools.partial(self._lacking, params, whole, entries)
+        return team.fork_safe(work) if self._device.type == "cpu" else work()
 
-    def _completed(self, param: torch.Tensor, entries: Tensors, whole: torch.Size) -> Tensors:
-        table, made, param = self._pipeline.table, {}, _as_laid_out(param, self._pipeline, whole)
+    def _lacking(self, params: Sequence[torch.Tensor], whole: torch.Size, entries: Tensors) -> list[Tensors]:
+        pipeline, table = self._pipeline, self._pipeline.table
+        made: _Columns = {}
+        if pipeline.state_dtype in QUANTIZED or table.every > 1:
+            params = [_as_laid_out(param, pipeline, whole) for param in params]
         if STEP not in entries:
-            made[STEP] = self._count.clone()
+            count = torch.zeros((), dtype=widest_float(self._device), device=self._device)
+            copy: Callable[[torch.Tensor], torch.Tensor] = torch.zeros_like  # the slots' way, and so the quickest
+            if pipeline.clipping.may_skip:
+                count, copy = count.fill_(UNSTARTED), torch.clone
+            made[STEP] = [count, *map(copy, [count] * (len(params) - 1))]
         for slot, make in self._makers.items():
             if not (entries and table.found(slot, entries)):
-                made.update(make(param, whole))
+                made |= make(params, whole)
         if table.averaged and EMA not in entries:
-            made.update(first_average(param, self._pipeline))
+            made |= _columns([first_average(param, pipeline) for param in params])
         if self._is_compensated and RESIDUAL not in entries:
-            made[RESIDUAL] = torch.zeros_like(param, dtype=table.entries[RESIDUAL].dtype)
-        if not entries:
-            return made
-        found = entries | made
-        return {key: found[key] for key in table.entries if key in found}
+            made[RESIDUAL] = [torch.zeros_like(param, dtype=table.entries[RESIDUAL].dtype) for param in params]
+        states: list[Tensors] = [{} for _ in params]
+        for key, column in made.items():
+            for state, tensor in zip(states, column, strict=True):
+                state[key] = tensor
+        return states
 
 
-def _maker(form: Form, slot: Slot, dtype: torch.dtype) -> Callable[[torch.Tensor, torch.Size], Tensors]:
+def _columns(states: Sequence[Tensors]) -> _Columns:
+    return {key: [state[key] for state in states] for key in states[0]}
+
+
+def _maker(form: Form, slot: Slot, dtype: torch.dtype) -> Callable[[Sequence[torch.Tensor], torch.Size], _Columns]:
+    """It takes many parameters, since a call of Python's for each would cost as much as the usual zeros."""
     key, level, _, codec, _, every = form[0]
     if every > 1:  # a copy of the weights follows them from its first step on
         first: Value = 0 if slot.copies_weights else slot.init
-        return lambda param, _: {key: (param.new_zeros(form[0].shape(param.shape), dtype=dtype) + first).to(dtype)}
+        return lambda params, _: {
+            key: [(x.new_zeros(form[0].shape(x.shape), dtype=dtype) + first).to(dtype) for x in params]
+        }
     if level is Level.ELEMENT and not (callable(slot.init) or isinstance(slot.init, torch.Tensor)) and slot.init == 0:
-        return lambda param, _: quantizing.zeros(form, param) if codec else {key: torch.zeros_like(param, dtype=dtype)}
+        if codec:
+            return lambda params, _: _columns([quantizing.zeros(form, param) for param in params])
+        in_dtype = functools.partial(torch.zeros_like, dtype=dtype)
+        return lambda params, _: {key: [*map(torch.zeros_like if params[0].dtype == dtype else in_dtype, params)]}
 
     def make(param: torch.Tensor, whole: torch.Size) -> Tensors:
         init: Value = slot.init(as_real(param)) if callable(slot.init) else slot.init
@@ -204,7 +224,7 @@ def _maker(form: Form, slot: Slot, dtype: torch.dtype) -> Callable[[torch.Tensor
         value = (torch.view_as_complex(real) if zeros.is_complex() else real).to(wide)
         return quantizing.encoded(form, value, param) if codec else {key: value}
 
-    return make
+    return lambda params, whole: _columns([make(param, whole) for param in params])
 
 
 def fresh(name: str, param: torch.Tensor, pipeline: Pipeline) -> Tensors:

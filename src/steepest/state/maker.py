@@ -40,7 +40,8 @@ class StateMaker:
 
     def fresh(self, params: list[torch.Tensor], pipeline: Pipeline) -> list[forms.Tensors]:
         """The entries of plain parameters without state, which have one dtype, device and shape."""
-        return self._first(params[0], self._at(pipeline, params[0].shape), params[0].shape).fresh(params)
+        shape = params[0].shape
+        return self._first(params[0], self._at(pipeline, shape), shape).lacking(params, shape, {})
 
     def complete(
         self, name: str, param: torch.Tensor, old: Mapping[str, Any] | None, pipeline: Pipeline, row_major: bool = False
