@@ -27,6 +27,7 @@ elif importlib.util.find_spec("triton"):
     BACKENDS += [Backend("triton", "cpu")]
 
 
+TRITON_DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 COMPILED = [backend for backend in BACKENDS if backend != Backend("triton", "cpu")]
 """Without Triton's interpreter, which is slow."""
 BITWISE = {"rtol": 0, "atol": 0}

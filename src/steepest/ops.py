@@ -15,6 +15,7 @@ from steepest.trace import graph as _graph
 from steepest.trace import noise as _noise
 from steepest.trace import reductions as _reductions
 from steepest.trace.graph import Value
+from steepest.trace.refusals import TraceError as _TraceError
 from steepest.trace.whole import Whole as _Whole
 from steepest.trace.whole import is_running as _is_in_whole_function
 
@@ -241,7 +242,7 @@ def norm(x: Value, dim: _Dim = None) -> Value:
 def total(x: Value) -> Value:
     """`sum(x)`, added up over all the parameters that this step takes, on all ranks."""
     if _is_in_whole_function():
-        raise _graph.TraceError("an @ops.whole function sees one parameter: take ops.total in update(), and pass it in")
+        raise _TraceError("an @ops.whole function sees one parameter: take ops.total in update(), and pass it in")
     return _reductions.total(x)
 
 

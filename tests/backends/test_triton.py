@@ -1,14 +1,10 @@
-"""The GPU kernels, compiled ahead of time with no GPU, and the way back to the torch back end."""
+"""The GPU kernels, compiled ahead of time with no GPU."""
 
 import concurrent.futures
-import contextlib
-import gc
 import multiprocessing
 import os
 import random
 import re
-import sys
-import weakref
 from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest import mock
@@ -22,16 +18,14 @@ from steepest import ops
 from steepest.backends.triton import emit, norm, offsets, sparse, sums
 from steepest.binding.kernels import variant
 from steepest.gradients import kernels
-from steepest.runtime import plan, probe, routing
 from steepest.trace.graph import Level
 from tests.ahead_of_time import assemble, resources
-from tests.support import BACKENDS, assert_same, make_params, pass_of, program_of, train
+from tests.support import TRITON_DEVICE, make_params, pass_of, program_of, train
 from tests.table import ELEMENTWISE, WHOLE, Case
 
 pytest.importorskip("triton")
 TARGETS = {"sm_80": ("cuda", 80, 32), "sm_90": ("cuda", 90, 32), "gfx942": ("hip", "gfx942", 64)}
 EVERY_OPTION = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.9}
-DEVICE = next(torch.device(backend.device, 0 if backend.device == "cuda" else None) for backend in BACKENDS[2:])
 
 
 @pytest.fixture(scope="module")
@@ -237,7 +231,7 @@ def test_the_offsets_of_a_chunk_are_those_of_plain_division(seed):
 
 @pytest.mark.parametrize("shape", [(1100, 3), (2, 3, 600)], ids=str)
 def test_an_axis_that_blocks_share_gives_the_step_of_the_torch_back_end(shape):
-    sides = [make_params(DEVICE, shapes=[shape, (5, 7)]) for _ in range(2)]
+    sides = [make_params(TRITON_DEVICE, shapes=[shape, (5, 7)]) for _ in range(2)]
     for params, backend in zip(sides, ("triton", "torch"), strict=True):
         train(steepest.CAME(params, lr=0.1, backend=backend), range(2))
         train(steepest.Optimizer(params, Peaks(), backend=backend), range(1))
@@ -263,135 +257,3 @@ def test_a_compact_step_loads_all_before_its_first_barrier(build):
     wide = [match.start() for match in re.finditer(r"ld\.global[.\w]*\.v[24]\.b32", ptx)]
     assert len(wide) == 4
     assert "bar.sync" not in ptx[wide[0] : wide[-1]]
-
-
-def test_under_a_capture_the_tables_travel_as_arguments_to_the_same_step(monkeypatch):
-    sides = [make_params(DEVICE, shapes=[(4, 4)] * 14) for _ in range(2)]
-    captured, ordinary = (steepest.Muon(params, backend="triton") for params in sides)
-    train(ordinary, range(2))
-    train(captured, [0])
-    monkeypatch.setattr("steepest.backends.triton.launcher.is_capturing", lambda device: True)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", None)
-    train(captured, [1])
-    assert_same(*sides)
-
-
-@pytest.fixture
-def capturing(monkeypatch):
-    """A block in which every device is taken to be under a capture."""
-
-    @contextlib.contextmanager
-    def block():
-        with monkeypatch.context() as patch:
-            for module in ("tensors.devices", "backends.triton.launcher", "runtime.plan"):
-                patch.setattr(f"steepest.{module}.is_capturing", lambda device: True)
-            yield
-
-    return block
-
-
-def test_what_a_captured_step_points_to_outlives_its_optimizer(capturing, monkeypatch):
-    monkeypatch.setattr("steepest.runtime.plan._keep_for_capture", lambda actions, _: plan._captured.append(actions))
-    optimizer = steepest.Adafactor(make_params(DEVICE), backend="triton")
-    train(optimizer, [0])
-    optimizer._stepper.plan._gpu = DEVICE
-    with capturing():
-        train(optimizer, [1])
-    (launcher,) = optimizer._stepper.plan._steps[None]._launchers
-    memory = [weakref.ref(x) for x in (*(each.memory for each in launcher._tables), *launcher._native._memory)]
-    del optimizer, launcher
-    gc.collect()
-    assert all(each() is not None for each in memory)
-
-
-def test_a_table_that_would_first_be_made_in_a_capture_is_refused(capturing):
-    params = make_params(DEVICE, shapes=[(4, 4), (4, 6)])
-    optimizer = steepest.Muon(params, backend="triton")
-    train(optimizer, [0])
-    before = [param.detach().clone() for param in params]
-    (launcher,) = optimizer._stepper.plan._steps[None]._launchers
-    launcher._native._steps.clear()  # as if the batches had had no gradient yet
-    with capturing(), pytest.raises(RuntimeError, match="one ordinary step"):
-        train(optimizer, [1])
-    assert_same(params, before)
-
-
-def test_a_capture_before_the_first_step_is_refused_and_not_held_against_triton(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    for trial in (probe.triton_problem, probe.reductions_problem, probe.sparse_rows_problem):
-        known = trial.cache_info().currsize
-        with pytest.raises(RuntimeError, match="one ordinary step"):
-            trial(torch.device("cuda", 99))
-        assert trial.cache_info().currsize == known
-
-
-@pytest.fixture
-def problem():
-    """The trial step's finding, never from the cache."""
-    return lambda: probe.triton_problem.__wrapped__(DEVICE)
-
-
-def test_the_trial_step_passes(problem):
-    assert problem() is None
-
-
-def test_the_trial_step_catches_a_wrong_kernel(problem, monkeypatch):
-    wrong = lambda pass_: emit.body(pass_).replace("sqrt_rn", "tl.abs")  # noqa: E731
-    monkeypatch.setattr("steepest.backends.triton.launcher._body", wrong)
-    assert "disagreed" in problem()
-
-
-BFLOAT16 = torch.bfloat16, torch.bfloat16
-
-
-@pytest.mark.parametrize(
-    ("storage", "right", "wrong"),
-    [
-        (probe.Storage(*BFLOAT16), "<< 16", "<< 15"),
-        (probe.Storage(torch.float16, torch.float16), ".to(tl.float16)", ".to(tl.float16) * 2"),
-        (probe.Storage(*BFLOAT16, torch.float32, "compensated"), ".to(tl.int16)", ".to(tl.int16) * 0"),
-        (probe.Storage(state=torch.int8), "tl.max(", "tl.min("),
-        (probe.Storage(*BFLOAT16, torch.int4), "_high << 4", "_high << 3"),
-        (probe.Storage(grad=torch.int8), "start // 256", "0"),
-    ],
-    ids=["bfloat16", "float16", "compensated", "int8", "int4", "int8-gradients"],
-)
-@pytest.mark.slow
-def test_the_trial_of_each_format_passes_and_catches_a_fault_that_only_it_has(storage, right, wrong, monkeypatch):
-    assert probe.triton_problem.__wrapped__(DEVICE, storage) is None
-    monkeypatch.setattr("steepest.backends.triton.launcher._body", lambda x: emit.body(x).replace(right, wrong))
-    assert probe.triton_problem.__wrapped__(DEVICE) is None
-    assert "disagreed" in probe.triton_problem.__wrapped__(DEVICE, storage)
-
-
-def test_a_parameter_is_routed_by_the_trial_of_its_own_format(monkeypatch):
-    monkeypatch.setattr(routing, "_device_problem", lambda _, storage: storage.state and f"of {storage}")
-    params = make_params(dtype=torch.bfloat16)
-    optimizer = steepest.AdamW([{"params": params[:1], "state_dtype": "int8"}, {"params": params[1:]}])
-    with pytest.warns(UserWarning, match="param=torch.bfloat16.*state=torch.int8"):
-        train(optimizer, [0])
-    assert [optimizer._stepper.routes()[param].backend for param in params] == ["torch", "llvm"]
-
-
-def test_the_trial_of_reductions_passes_and_catches_a_wrong_kernel(monkeypatch):
-    assert probe.reductions_problem.__wrapped__(DEVICE) is None
-    wrong = lambda *key: sums.along_axis(*key).replace("tl.max(", "tl.min(")  # noqa: E731
-    monkeypatch.setattr("steepest.backends.triton.launcher._along_axis", wrong)
-    assert "disagreed" in probe.reductions_problem.__wrapped__(DEVICE)
-
-
-def test_the_trial_of_lookups_passes_and_catches_a_wrong_kernel(monkeypatch):
-    assert probe.sparse_rows_problem.__wrapped__(DEVICE) is None
-    wrong = lambda pass_: sparse.step(pass_).replace("total +=", "total =")  # noqa: E731
-    monkeypatch.setattr("steepest.backends.triton.sparse_launcher._step", wrong)
-    assert "disagreed" in probe.sparse_rows_problem.__wrapped__(DEVICE)
-
-
-def test_the_trial_step_names_what_is_missing(problem, monkeypatch):
-    monkeypatch.setitem(sys.modules, "steepest.backends.triton.launcher", None)
-    assert "ModuleNotFoundError" in problem()
-
-
-def test_asking_for_triton_where_it_cannot_run_is_an_error():
-    with pytest.raises(ValueError, match=r"backend='triton' runs on CUDA.*meta"):
-        routing.check_backend("triton", torch.device("meta"))

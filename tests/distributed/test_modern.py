@@ -4,11 +4,13 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.tensor import Shard
 
 import steepest
+from steepest.cli.transformer import Transformer
 from tests.distributed.pool import on_ranks
 from tests.distributed.support import CLIP, assert_whole_close, fit, line, make_model, sharded, spread
 from tests.support import make_params, train
@@ -45,6 +47,22 @@ def test_muon_trains_a_fully_sharded_model():
     fit(model, steepest.Muon(model, lr=0.02, max_grad_norm=CLIP), range(4))
     fit(expected, steepest.Muon(expected, lr=0.02, max_grad_norm=CLIP), range(4), (0, 1))
     assert_whole_close(model.parameters(), expected.parameters(), atol=1e-9)
+
+
+@on_ranks(2)
+def test_the_pretraining_recipe_trains_a_fully_sharded_transformer():
+    """The shards cut through the keys of the fused attention, which the recipe orthogonalises alone."""
+    torch.manual_seed(0)
+    expected, tokens = Transformer(11, 6, 12, 2).double(), torch.randint(11, (4, 2, 4, 7))
+    model = sharded(copy.deepcopy(expected))
+    for each, ranks in (model, [dist.get_rank()]), (expected, [0, 1]):
+        optimizer, scheduler = steepest.recipes.pretraining_optimizer(each, 0.02, 4, max_grad_norm=CLIP)
+        for batch in tokens[:, ranks].flatten(1, 2):
+            torch.nn.functional.cross_entropy(each(batch[:, :-1]).mT, batch[:, 1:]).backward()
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+    assert_whole_close(model.parameters(), expected.parameters(), atol=1e-8)
 
 
 @pytest.mark.slow

@@ -17,7 +17,8 @@ from steepest.rules import Rule, Slot
 from steepest.rules.base import INT4, Slots, Update
 from steepest.rules.terms import capped
 from steepest.trace import graph, reductions
-from steepest.trace.graph import Buffer, Kind, Level, Node, TraceError, Value
+from steepest.trace.graph import Buffer, Kind, Level, Node, Value
+from steepest.trace.refusals import TraceError
 
 ROUNDINGS = ("stochastic", "nearest", "compensated")
 _SCALAR = Slot(scalar=True)

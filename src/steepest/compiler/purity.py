@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from steepest.trace.graph import Trace, TraceError
+from steepest.trace.graph import Trace
+from steepest.trace.refusals import TraceError
 
 
 def check(title: str, first: Trace, second: Trace, trace_again: Callable[[], object]) -> None:

@@ -18,7 +18,8 @@ from steepest.compiler.trial import Trial
 from steepest.formats.entries import EMA, EMA_SHARE, EMA_STEPS, GAUGES, GRAD, PARAM, STEP, Table
 from steepest.rules import fields
 from steepest.trace import graph
-from steepest.trace.graph import Buffer, Kind, Level, Node, TraceError, Value
+from steepest.trace.graph import Buffer, Kind, Level, Node, Value
+from steepest.trace.refusals import TraceError
 
 _Dtypes = tuple[tuple[str, torch.dtype], ...]
 _Traced = tuple[Node, dict[str, Node], dict[str, Node]]

@@ -10,7 +10,8 @@ from steepest.formats.entries import STEP
 from steepest.rules.base import Shape, Slot
 from steepest.tensors import pytrees
 from steepest.trace import graph, reductions, whole
-from steepest.trace.graph import Kind, Node, TraceError, Value
+from steepest.trace.graph import Kind, Node, Value
+from steepest.trace.refusals import TraceError
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 

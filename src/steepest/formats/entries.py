@@ -10,7 +10,8 @@ from steepest.formats import codecs
 from steepest.formats.codecs import Codec
 from steepest.rules import Slot
 from steepest.rules.base import INT4
-from steepest.trace.graph import BLOCK, Level, TraceError
+from steepest.trace.graph import BLOCK, Level
+from steepest.trace.refusals import TraceError
 
 PARAM, GRAD = "<param>", "<grad>"  # beside the keys of the state, which no slot can then collide with
 GAUGES = ("<grad squares>", "<weight squares>", "<update squares>")

@@ -131,13 +131,13 @@ class MetaOptimizer:
         return lambda *args, **kwargs: inner.forward(fitted, *args, **kwargs)[0]
 
     def state_dict(self) -> dict[str, Any]:
-        """The outer optimizer's state and the learned learning rates. The model's weights are its own to save."""
+        """The outer optimizer's state and the trained inner learning rates. The model's weights are its own to save."""
         rates = {name: rate.detach() for name, rate in self.inner_lrs.items()}
         return {"optimizer": self.optimizer.state_dict(), "inner_lrs": rates}
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take the outer optimizer's state and the learned learning rates. Load the model's weights yourself."""
+        """Take the outer optimizer's state and the trained inner learning rates. Load the model's weights yourself."""
         if missing := [key for key in ("optimizer", "inner_lrs") if key not in state_dict]:
             raise ValueError(f"this is not the checkpoint of a MetaOptimizer: it lacks {missing}")
         saved = state_dict["inner_lrs"]

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 import torch
 
 from steepest.trace import graph
-from steepest.trace.graph import TraceError, Value
+from steepest.trace.graph import Value
+from steepest.trace.refusals import TraceError
 
 Slots: TypeAlias = Mapping[str, Value]
 Update: TypeAlias = tuple[Value, Slots]

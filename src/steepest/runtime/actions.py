@@ -21,8 +21,9 @@ from steepest.distributed.ranks import Ranks, whole_norms
 from steepest.runtime import gather, sparse
 from steepest.runtime.shared_slots import SharedSlots
 from steepest.runtime.statistics import GradStatistics
-from steepest.trace.graph import TraceError, Value
+from steepest.trace.graph import Value
 from steepest.trace.passes import LAST, Pass, Stage
+from steepest.trace.refusals import TraceError
 
 _SUMMARY = range(len(GradSummary._fields))
 

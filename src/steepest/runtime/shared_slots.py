@@ -18,7 +18,8 @@ from steepest.rules import Rule, fields
 from steepest.runtime.statistics import GradStatistics
 from steepest.tensors import pytrees
 from steepest.tensors.devices import as_scalar, can_be_read, widest_float
-from steepest.trace.graph import Node, TraceError, Value
+from steepest.trace.graph import Node, Value
+from steepest.trace.refusals import TraceError
 
 
 def coupling_problem(rule: Rule) -> str:

@@ -9,11 +9,12 @@ import numbers
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar, copy_context
-from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
 from steepest.tensors import pytrees
+from steepest.trace.refusals import Refusing, TraceError
 
 Value: TypeAlias = Any
 """A tensor, a traced `Node` or a number. One formula serves all three."""
@@ -23,14 +24,6 @@ BLOCK = 256
 NIBBLES: torch.dtype = torch.uint4  # type: ignore[attr-defined]
 """The dtype of a buffer that has two elements in each byte of a flat uint8 tensor, the first in the low half."""
 _T = TypeVar("_T")
-
-
-class TraceError(TypeError):
-    """A rule does something that cannot be compiled."""
-
-
-class _NoSuchMethod(TraceError, AttributeError):
-    """Also an `AttributeError`, so that `hasattr` keeps working."""
 
 
 class Level(enum.IntEnum):
@@ -77,7 +70,7 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Node, Value], Node]
     return lambda self, other: apply(op, other, self) if reflected else apply(op, self, other)
 
 
-class Node:
+class Node(Refusing):
     """One operation of a traced graph. A leaf has no `args`; `detail` says which input or constant it is."""
 
     __slots__ = ("args", "detail", "kind", "level", "op")
@@ -114,21 +107,6 @@ class Node:
     def __invert__(self) -> Node:
         return apply("xor", self, True)
 
-    def __bool__(self) -> NoReturn:
-        raise TraceError(
-            "a rule cannot branch in Python (if, and, or, not, min, max) on a value that is only known at run time. "
-            "Write ops.where(condition, a, b), & and |, or ops.minimum and ops.maximum. "
-            "To choose between formulas, use a bool field, or test the number in slots()"
-        )
-
-    def __float__(self) -> NoReturn:
-        raise TraceError(
-            "a rule's numbers are only known at run time, so float(), int(), range() and math functions "
-            "cannot take them. Use steepest.ops, as in ops.sqrt(x)"
-        )
-
-    __int__ = __index__ = __float__
-
     @property
     def ndim(self) -> int:
         return 0 if self.level is Level.TENSOR else active().ask(len)
@@ -140,33 +118,12 @@ class Node:
             return torch.bool
         return torch.float64 if self.level is Level.TENSOR else active().dtype
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise _NoSuchMethod(f"a rule's values have no .{name}. {_instead_of(name)}")
-
-    def __getitem__(self, _: object) -> NoReturn:
-        raise TraceError(f"a rule cannot index its values, or loop over them. {_instead_of('__getitem__')}")
-
-    def __matmul__(self, _: object) -> NoReturn:
-        raise TraceError(f"a rule's values have no @. {_instead_of('matmul')}")
-
-    __rmatmul__ = __matmul__
-
     def __array_ufunc__(self, ufunc: Any, method: str, *values: Value, **_: object) -> Node:
         name = ufunc.__name__
         if method != "__call__" or name not in _NUMPY_OPERATORS:
             self.__array_function__(ufunc)
         # This is how a NumPy scalar on the left of an operator arrives.
         return apply(_NUMPY_OPERATORS[name], *[x.item() if getattr(x, "shape", None) == () else x for x in values])
-
-    def __array_function__(self, func: Callable[..., object], *_: object) -> NoReturn:
-        raise TraceError(f"a rule cannot call NumPy's {func.__name__}. {_instead_of(func.__name__)}")
-
-    @classmethod
-    def __torch_function__(cls, func: Callable[..., object], *_: object, **__: object) -> NoReturn:
-        raise TraceError(
-            f"a rule cannot call torch's {func.__name__}, or use a tensor that is not one of its fields. "
-            + _instead_of(func.__name__)
-        )
 
 
 _CHEAP_POWERS: dict[float, Callable[[Node], Node]] = {
@@ -198,29 +155,6 @@ _NUMPY_OPERATORS = {
     "bitwise_or": "or",
     "bitwise_xor": "xor",
 }
-_OPS = ("abs", "amax", "atan2", "clamp", "exp", "lerp", "log", "maximum", "mean", "minimum", "norm", "pow", "rsqrt")
-_OPS_BY_NAME = {
-    name: name for name in (*_OPS, "cos", "floor", "sign", "sin", "size", "sqrt", "sum", "tanh", "where")
-} | {
-    "absolute": "abs",
-    "arctan2": "atan2",
-    "clip": "clamp",
-    "clamp_min": "clamp",
-    "clamp_max": "clamp",
-    "max": "amax",
-    "randn_like": "normal",
-    "rand_like": "uniform",
-    "numel": "size",
-    "shape": "size",
-    "linalg_norm": "norm",
-    "linalg_vector_norm": "norm",
-}
-
-
-def _instead_of(name: str) -> str:
-    if function := _OPS_BY_NAME.get(name.rstrip("_")):
-        return f"Write ops.{function}(...), from steepest.ops"
-    return "Use Python's operators and the functions of steepest.ops, or move it into a function marked @ops.whole"
 
 
 class Trace:

@@ -1,7 +1,8 @@
 """Random numbers for rules: a hash of a seed, the step, the parameter and the element. There is no state to keep."""
 
 from steepest.trace import bits, graph
-from steepest.trace.graph import Kind, Node, TraceError, Value
+from steepest.trace.graph import Kind, Node, Value
+from steepest.trace.refusals import TraceError
 
 
 def drawn(seed: Value, stream: int, width: int) -> Node:

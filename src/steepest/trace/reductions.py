@@ -7,7 +7,8 @@ import torch
 
 from steepest.tensors.devices import widest_float
 from steepest.trace import graph
-from steepest.trace.graph import AXES, Kind, Level, Node, TraceError, Value
+from steepest.trace.graph import AXES, Kind, Level, Node, Value
+from steepest.trace.refusals import TraceError
 
 
 def has_one(x: Value, dim: int | None) -> bool:

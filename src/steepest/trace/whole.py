@@ -12,6 +12,7 @@ from steepest.tensors.devices import without_autocast
 from steepest.tensors.pytrees import PyTree, leaves, mapped
 from steepest.trace import graph
 from steepest.trace.graph import Kind, Level, Node
+from steepest.trace.refusals import TraceError
 
 _is_inside: ContextVar[bool] = ContextVar("is_inside", default=False)
 
@@ -55,7 +56,7 @@ class Whole(NamedTuple):
 
     def _declared(self, like: PyTree, count: int) -> tuple[tuple[Kind, Level], ...]:
         if len(nodes := leaves(like)) != count or not all(isinstance(node, Node) for node in nodes):
-            raise graph.TraceError(
+            raise TraceError(
                 f"{self.function.__name__} has {count} results, so like= must return as many of its arguments"
             )
         return tuple([(node.kind, node.level) for node in nodes])
