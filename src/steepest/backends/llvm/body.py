@@ -7,11 +7,11 @@ import torch
 
 from steepest.backends.llvm import arithmetic
 from steepest.backends.llvm.ir import F64, I32, I64, PTR, VOID, Function, Module, Type, Val, constant, integers
+from steepest.backends.llvm.target import Target
 from steepest.trace.graph import BLOCK, Buffer, Kind, Level, Node, ordered
 from steepest.trace.passes import IDENTITY, Pass
 
 CACHE_LINE = 64
-_PREFETCH_BYTES = 1536
 
 
 def prefetch_line(f: Function, pointer: Val) -> None:
@@ -20,14 +20,27 @@ def prefetch_line(f: Function, pointer: Val) -> None:
     f.external(VOID, "llvm.prefetch.p0", pointer, read, keep, data)
 
 
-def prefetch(f: Function, pointer: Val, index: Val, dtype: torch.dtype, lanes: int) -> None:
+def prefetch(f: Function, target: Target, pointer: Val, index: Val, dtype: torch.dtype, lanes: int) -> None:
     """The processor's own prefetcher stops at each page's end."""
     here = arithmetic.at(f, dtype, pointer, index)
     for line in range(0, lanes * dtype.itemsize, CACHE_LINE):
-        prefetch_line(f, f.at(here, "i8", _PREFETCH_BYTES + line))
+        prefetch_line(f, f.at(here, "i8", target.prefetch_bytes + line))
 
 
-def define(module: Module, pass_: Pass, floats: Type, buffers: Sequence[Buffer], cached: Sequence[Buffer]) -> None:
+def vectors(pass_: Pass, target: Target) -> Type:
+    """What the body computes with."""
+    # Two vectors at a time hide the arithmetic's latency. But where memory is the limit, more than one cache line
+    # of each tensor at a time is a tenth slower.
+    width = 2 * target.vector_bytes if pass_.has_blocks else min(2 * target.vector_bytes, CACHE_LINE)
+    return Type(arithmetic.STORAGE[pass_.dtype], width // pass_.dtype.itemsize)
+
+
+def unit(pass_: Pass, target: Target) -> int:
+    """The body takes multiples of so many elements."""
+    return BLOCK if pass_.has_blocks else vectors(pass_, target).lanes
+
+
+def define(module: Module, pass_: Pass, target: Target, buffers: Sequence[Buffer], cached: Sequence[Buffer]) -> None:
     """Add `body(coefficients, first element, count, real, *pointers, *masks)`, for a count of whole vectors or blocks.
 
     The pointers are to the buffers, and then to the reductions to one number and the gauges. A buffer of the level ROW
@@ -36,7 +49,7 @@ def define(module: Module, pass_: Pass, floats: Type, buffers: Sequence[Buffer],
     """
     pointers = len(buffers) + len(pass_.reductions_to(Level.TENSOR)) + len(pass_.gauges)
     with module.function("body", PTR, I64, I64, I64, *[PTR] * pointers, *[I64] * len(along_axes(buffers))) as f:
-        _Body(f, pass_, floats, buffers, cached).emit()
+        _Body(f, pass_, target, buffers, cached).emit()
 
 
 def along_axes(buffers: Iterable[Buffer]) -> list[Buffer]:
@@ -53,9 +66,10 @@ class _Body:
     """
 
     def __init__(
-        self, f: Function, pass_: Pass, floats: Type, buffers: Sequence[Buffer], cached: Sequence[Buffer]
+        self, f: Function, pass_: Pass, target: Target, buffers: Sequence[Buffer], cached: Sequence[Buffer]
     ) -> None:
-        self.f, self.pass_, self.floats, self.cached = f, pass_, floats, cached
+        self.f, self.pass_, self.target, self.cached = f, pass_, target, cached
+        self.floats = floats = vectors(pass_, target)
         self.coefficients, self.first, self.count, self.real, *rest = f.args
         self.reductions, to_numbers = (
             [*pass_.reductions, *pass_.gauges],
@@ -173,7 +187,7 @@ class _Body:
             elif node.op == "load":
                 pointer, dtype = self.pointers[node.detail], node.detail.dtype
                 if node.detail not in self.cached:
-                    prefetch(f, pointer, index, dtype, self.floats.lanes)
+                    prefetch(f, self.target, pointer, index, dtype, self.floats.lanes)
                 values[node] = arithmetic.load(f, dtype, pointer, self._place(node.detail, index), self.floats)
             elif node.op == "index":
                 values[node] = self._offsets(f.binary("add", self.first, index))

@@ -9,7 +9,7 @@ from steepest.backends.llvm.arithmetic import STORAGE
 from steepest.backends.llvm.ir import F64, I32, I64, PTR, VOID, Function, Type, Val, constant
 from steepest.backends.llvm.job import Chunk, JobField, Record
 from steepest.backends.llvm.target import Target
-from steepest.trace.graph import BLOCK, Buffer, Node
+from steepest.trace.graph import Buffer, Node
 from steepest.trace.passes import Pass
 
 _FLUSH_SUBNORMALS = 0x8040  # MXCSR's FTZ and DAZ bits
@@ -17,14 +17,14 @@ _FLUSH_SUBNORMALS = 0x8040  # MXCSR's FTZ and DAZ bits
 
 def step(pass_: Pass, target: Target) -> str:
     """`prologue` is for records, `chunks` runs the body, and `fold`, for records again, completes the reductions."""
-    module, floats = job.module_for(target), vectors(pass_, target)
+    module = job.module_for(target)
     with (
         module.function("prologue", PTR, I64, I64) as f,
         job.each_record(f, pass_) as record,
         f.when(record.has_gradient()),
     ):
         prologue(record)
-    body.define(module, pass_, floats, pieces.streams(pass_), cached=pieces.staged(pass_))
+    body.define(module, pass_, target, pieces.streams(pass_), cached=pieces.staged(pass_))
     with (
         module.function("chunks", PTR, I64, I64) as f,
         flushing_subnormals(f, target),
@@ -36,19 +36,11 @@ def step(pass_: Pass, target: Target) -> str:
         for copy in pass_.copies.items():
             _copy(chunk, *copy)
         with f.when(f.binary("icmp sgt", chunk.length, 0)):
-            pieces.run_chunk(chunk, BLOCK if pass_.has_blocks else floats.lanes)
+            pieces.run_chunk(chunk, body.unit(pass_, target))
     with module.function("fold", PTR, I64, I64) as f, job.each_record(f, pass_) as record:
         for reduction in pass_.reductions:
             axes.Sums(record, reduction).fold()
     return str(module)
-
-
-def vectors(pass_: Pass, target: Target) -> Type:
-    """What the body computes with."""
-    # Two vectors at a time hide the arithmetic's latency. But where memory is the limit, more than one cache line
-    # of each tensor at a time is a tenth slower.
-    width = 2 * target.vector_bytes if pass_.has_blocks else min(2 * target.vector_bytes, body.CACHE_LINE)
-    return Type(STORAGE[pass_.dtype], width // pass_.dtype.itemsize)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import torch
 
-from steepest.backends.llvm import arithmetic, body, emit, job, pieces
+from steepest.backends.llvm import arithmetic, body, job, pieces
 from steepest.backends.llvm.arithmetic import STORAGE
 from steepest.backends.llvm.ir import F64, I64, PTR, Function, Module, Type, Val, constant
 from steepest.backends.llvm.job import JobField
@@ -24,13 +24,13 @@ def kernels(dtype: torch.dtype, target: Target) -> str:
     if dtype == torch.int8:
         _of_codes(module, target)
     else:
-        _of_floats(module, dtype)
+        _of_floats(module, dtype, target)
     add_root(module)
     return str(module)
 
 
 def _of_codes(module: Module, target: Target) -> None:
-    body.define(module, SQUARES, emit.vectors(SQUARES, target), SQUARES.buffers, cached=())
+    body.define(module, SQUARES, target, SQUARES.buffers, cached=())
     with module.function("chunks", PTR, I64, I64) as f, job.each_chunk(f, reader(torch.int8)) as chunk:
         record, total = chunk.record, f.at(job.field(f, PTR, JobField.PARTIALS), "double", chunk.number)
         f.store(constant(F64, 0), total)
@@ -38,7 +38,7 @@ def _of_codes(module: Module, target: Target) -> None:
         pieces.run_body(record, BLOCK, chunk.start, chunk.length, pointers, [total])
 
 
-def _of_floats(module: Module, dtype: torch.dtype) -> None:
+def _of_floats(module: Module, dtype: torch.dtype, target: Target) -> None:
     vector, pass_ = Type("double", 8), reader(dtype)
     with module.function("chunks", PTR, I64, I64) as f, job.each_chunk(f, pass_) as chunk:
         source = f.at(chunk.record.address(pass_.buffers[0]), STORAGE[dtype], chunk.start)
@@ -47,7 +47,7 @@ def _of_floats(module: Module, dtype: torch.dtype) -> None:
         streams = [f.at(source, STORAGE[dtype], f.binary("mul", length, part)) for part in range(_STREAMS)]
         with f.loop(0, length, vector.lanes) as index:
             for total, stream in zip(totals, streams, strict=True):
-                body.prefetch(f, stream, index, dtype, vector.lanes)
+                body.prefetch(f, target, stream, index, dtype, vector.lanes)
                 add_square(f, total, arithmetic.load(f, dtype, stream, index, vector))
         with f.loop(f.binary("mul", length, _STREAMS), chunk.length) as index:
             add_square(f, rest, arithmetic.load(f, dtype, source, index, F64))

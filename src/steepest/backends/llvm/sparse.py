@@ -34,7 +34,7 @@ class SparseField(enum.IntEnum):
 
 def step(pass_: Pass, target: Target) -> str:
     """`prologue` also stores the scalars, since there may be no chunk."""
-    module, floats, streams = job.module_for(target), emit.vectors(pass_, target), pass_.streams
+    module, streams = job.module_for(target), pass_.streams
     with (
         module.function("prologue", PTR, I64, I64) as f,
         job.each_record(f, pass_) as record,
@@ -43,7 +43,7 @@ def step(pass_: Pass, target: Target) -> str:
         emit.prologue(record, sampled=TABLE)
         with f.when(emit.is_taken(record)):
             emit.store_scalars(record)
-    body.define(module, pass_, floats, streams, cached=streams)
+    body.define(module, pass_, target, streams, cached=streams)
     with module.function("chunks", PTR, I64, I64) as f, emit.flushing_subnormals(f, target):
         record = Record(f, pass_, constant(I64, 0))
         tables = {buffer: record.address(buffer) for buffer in streams if buffer != pass_.buffers[0]}
@@ -55,7 +55,7 @@ def step(pass_: Pass, target: Target) -> str:
         ):
             pointers = {each: stream_at(f, each, tables[each], first) for each in tables}
             pointers = {each: pointers.get(each, walk.sums) for each in streams}
-            run_body(record, BLOCK if pass_.has_blocks else floats.lanes, first, count, pointers, [])
+            run_body(record, body.unit(pass_, target), first, count, pointers, [])
     return str(module)
 
 

@@ -24,6 +24,11 @@ class Target(NamedTuple):
         return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
 
     @property
+    def prefetch_bytes(self) -> int:
+        """How far ahead to ask for memory. On Zen 3, the longer distance costs a plain step up to a tenth."""
+        return 512 if self.cpu.startswith("znver") else 1536
+
+    @property
     def converts_float16(self) -> bool:
         """Without instructions for it LLVM calls helpers, which the process may not have."""
         return self.has("f16c") or self.triple.startswith(("aarch64", "arm64"))
