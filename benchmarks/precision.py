@@ -26,16 +26,16 @@ from steepest.cli.transformer import Transformer
 
 SETTINGS = {
     "float32": (torch.float32, {}),
+    "bfloat16-state": (torch.float32, {"state_dtype": torch.bfloat16}),
     "int8": (torch.float32, {"state_dtype": torch.int8}),
     "int4": (torch.float32, {"state_dtype": torch.int4}),
+    "compensated": (torch.bfloat16, {"rounding": "compensated"}),
+    "nearest": (torch.bfloat16, {"rounding": "nearest"}),
     "bfloat16": (torch.bfloat16, {}),
     "both": (torch.bfloat16, {"state_dtype": torch.int8}),
     "both-int4": (torch.bfloat16, {"state_dtype": torch.int4}),
     "int8-gradients": (torch.float32, {"grad_dtype": torch.int8}),
     "least": (torch.bfloat16, {"state_dtype": torch.int4, "grad_dtype": torch.int8}),
-    "bfloat16-state": (torch.float32, {"state_dtype": torch.bfloat16}),
-    "compensated": (torch.bfloat16, {"rounding": "compensated"}),
-    "nearest": (torch.bfloat16, {"rounding": "nearest"}),
 }
 """The weights' dtype, and the optimizer's options."""
 HELD_OUT_BATCHES, HELD_OUT_BATCH = 8, 64
@@ -68,7 +68,7 @@ def main():
     parser.add_argument("--micro-batches", type=int, default=1, help="whose gradients a step accumulates")
     parser.add_argument("--lr", type=float, default=5e-4, help="the peak rate, which then falls in a line to 0")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--settings", choices=SETTINGS, nargs="+", default=list(SETTINGS)[:6])
+    parser.add_argument("--settings", choices=SETTINGS, nargs="+", default=list(SETTINGS)[:-2])
     parser.add_argument("--optimizer", default="adamw", help="a name that steepest.create takes")
     parser.add_argument("--momentum", type=float, help="for an optimizer that takes one")
     parser.add_argument("--workers", type=int, default=2, help="runs at a time, on one thread each")
