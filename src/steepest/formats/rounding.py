@@ -23,6 +23,7 @@ class Noise:
         self._seed, self._step, self._index, self._grad = seed, step, index, grad
         self._draws = 0
         self._of_tensor: Value = None
+        self._spread: Value = None  # under the first key
         self._hash: Value = None
 
     def draw(self, width: int = 16) -> Value:
@@ -33,10 +34,14 @@ class Noise:
             self._of_tensor = bits.mixed(bits.mixed(bits.to_int(self._step)) + self._seed)
             for part in range(_SAMPLES):
                 self._of_tensor = (self._of_tensor ^ bits.of_float(sample(part, _SAMPLES))) * _GOLDEN
+            self._spread = self._index * _GOLDEN + self._key(1) + bits.of_float(self._grad)
         # The key is well mixed and the rest is one-to-one, so an element's noise is uniform however little it mixes.
-        spread = self._index * _GOLDEN + bits.mixed(self._of_tensor + self._draws) + bits.of_float(self._grad)
+        spread = self._spread if self._draws == 1 else self._spread + (self._key(self._draws) - self._key(1))
         self._hash = (spread ^ bits.shift_right(spread, 16)) * bits.word(0x85EBCA6B)
         return self._hash & ((1 << width) - 1)
+
+    def _key(self, draw: int) -> Value:
+        return bits.mixed(self._of_tensor + draw)
 
 
 def _to_bfloat16(x: Value, push: Value) -> Value:
