@@ -15,7 +15,7 @@ T = TypeVar("T")
 KEPT = 128
 """How many kinds of rule a cache remembers. What an optimizer uses lives as long as that does, and no longer."""
 cached: Callable[[T], T] = functools.lru_cache(KEPT)  # type: ignore[assignment]  # mypy takes no class as hashable
-_PLAIN = frozenset({float, int, bool, type(None)})
+PLAIN = frozenset({float, int, bool, type(None)})
 _NUMBER = ...  # stands for a number in a kernel key
 
 
@@ -97,7 +97,7 @@ def unchecked(cls: type[T], values: Mapping[str, Any]) -> T:
 
 def plain(value: Any) -> Any:
     """NumPy's scalars as Python's, and any sequence as a tuple."""
-    if type(value) in _PLAIN or (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
+    if type(value) in PLAIN or (type(value) is tuple and PLAIN.issuperset(map(type, value))):
         return value
     if isinstance(value, (np.generic, np.ndarray)):
         value = value.tolist()

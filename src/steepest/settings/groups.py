@@ -102,22 +102,25 @@ def clipping_of(rule: type[Rule], groups: Sequence[Mapping[str, Any]], loss_scal
 def check_effects(algorithm: Algorithm, groups: Sequence[Mapping[str, Any]], defaults: Mapping[str, Any]) -> None:
     """Raise for an option that is on in some of a new optimizer's groups, and can take effect in none."""
     rule, unused = algorithm.rule, defaults.keys() & wrapper_keys({})
+
+    def having(option: str) -> list[Mapping[str, Any]]:
+        """A rule's field of that name is no option."""
+        return [] if option in fields.names(rule) else [group for group in groups if group.get(option)]
+
     for key in unused.difference(*[fields.names(algorithm.of(each)) for each in (defaults, *groups) if unused]):
         raise ValueError(f"{key} is of a wrapper that no group has: pass that in wrappers=[...] too")
-    by_tensor = [group for group in groups if "clip_by" not in fields.names(rule) and group.get("clip_by") == "tensor"]
+    by_tensor = [group for group in having("clip_by") if group["clip_by"] == "tensor"]
     if by_tensor and not clipping_of(rule, by_tensor).needs_norm:
         raise ValueError(
             "clip_by='tensor' has nothing to judge by: pass max_grad_norm, skip_nonfinite or skip_above too"
         )
-    warmed = [group for group in groups if "ema_warmup" not in fields.names(rule) and group.get("ema_warmup")]
+    warmed = having("ema_warmup")
     if warmed and all(group["ema_decay"] is None for group in warmed):
         raise ValueError("ema_warmup=True has no average to warm up: pass ema_decay too")
     tables = [
         (settings, param)
-        for group in groups
-        if group.get("lazy")
-        and "lazy" not in fields.names(rule)
-        and (settings := Settings(pipeline_of(algorithm, group)))
+        for group in having("lazy")
+        if (settings := Settings(pipeline_of(algorithm, group)))
         for param in group["params"]
         if not torch.nn.parameter.is_lazy(param)
     ]

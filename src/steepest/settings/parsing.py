@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from steepest.rules import Rule
+from steepest.rules import Rule, fields
 from steepest.settings import foreign
 from steepest.settings.algorithm import wrapper_keys
 from steepest.settings.options import TABLE, TORCH_FLAGS, refuse_unknown
@@ -20,7 +20,6 @@ Result = TypeVar("Result")
 _OPTIONS = (*TABLE, *TORCH_FLAGS)
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": None, "null": None}
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_PLAIN = (float, int, bool, type(None))
 _SHARED = "Keyword Args:"
 
 
@@ -44,7 +43,7 @@ def _parsed_text(text: str) -> Any:
 
 
 def _has_text(value: Any) -> bool:
-    if type(value) in _PLAIN:  # which is quicker to ask
+    if type(value) in fields.PLAIN:  # which is quicker to ask
         return False
     entries = value if isinstance(value, Sequence) else ()
     return isinstance(value, str) or any(issubclass(each, str) for each in {*map(type, entries)})
@@ -54,7 +53,7 @@ def texts_in(settings: Mapping[str, Any], rule: type[Rule], defaults: Mapping[st
     """Those of the options and the rule's numbers that are given as text, parsed. Other keys may be meant as text."""
     found, own = {}, rule.__dataclass_fields__
     for name, value in settings.items():
-        if type(value) in _PLAIN or not (name in own or name in _OPTIONS) or not _has_text(value):
+        if type(value) in fields.PLAIN or not (name in own or name in _OPTIONS) or not _has_text(value):
             continue
         meant, field = parsed(value), own.get(name)
         if field is not None:
